@@ -1,0 +1,1 @@
+"""Files to tasks, documents and conversations. No JAX."""

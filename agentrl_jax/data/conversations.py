@@ -1,0 +1,24 @@
+"""Chat transcripts, for supervised training."""
+
+from agentrl_jax.data.records import Record
+from agentrl_jax.errors import UsageError
+
+Conversation = list[dict[str, str]]
+
+
+def parse_conversation(record: Record) -> Conversation:
+    """The record's `messages`: roles and contents, with a reply that follows a prompt."""
+    messages = record.fields.get("messages")
+    if not isinstance(messages, list) or not all(
+        isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
+        for m in messages
+    ):
+        raise UsageError(f'{record.place}: "messages" must list a "role" and a "content" for each.')
+    roles = [message["role"] for message in messages]
+    if "assistant" not in roles or roles[0] == "assistant":
+        raise UsageError(f"{record.place}: a conversation needs a prompt, then an assistant reply.")
+    if any(a == b == "assistant" for a, b in zip(roles, roles[1:], strict=False)):
+        raise UsageError(f"{record.place}: two assistant messages in a row; join them.")
+    if any(message.get("tool_calls") for message in messages):
+        raise UsageError(f'{record.place}: write "tool_calls" into the message\'s content.')
+    return [{"role": m["role"], "content": m["content"]} for m in messages]

@@ -1,0 +1,136 @@
+"""Runs tools and scorers on host threads, concurrently and under a deadline.
+
+Python cannot stop a thread, so a call that misses its deadline is abandoned and its worker is
+replaced. Workers are daemons, unlike those of `concurrent.futures`, so the process can still exit.
+"""
+
+import dataclasses
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+_log = logging.getLogger(__name__)
+_MOST_WARNINGS = 5  # Per executor. The metrics count every failure.
+
+
+class Job(NamedTuple):
+    """A function to call, and its name for the log."""
+
+    name: str
+    function: Callable[[], Any]
+
+
+class Outcome(NamedTuple):
+    """A job's value or, if it raised or timed out, what went wrong."""
+
+    value: Any = None
+    error: str | None = None
+    timed_out: bool = False
+
+
+@dataclasses.dataclass
+class _Group:
+    tag: Any
+    jobs: Sequence[Job]
+    outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    group: _Group
+    index: int
+    deadline: float = math.inf
+
+
+class Executor:
+    """Use from one thread, as a context manager. A job's time counts from when it starts."""
+
+    def __init__(self, *, workers: int, timeout: float):
+        self.pending = 0  # Groups submitted and not yet collected.
+        self._most_workers, self._timeout = workers, timeout
+        self._workers = self._open_calls = self._warnings = 0
+        self._todo: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[tuple[_Call, Outcome]] = queue.SimpleQueue()
+        self._running: set[_Call] = set()
+        self._lock = threading.Lock()
+        self._late = Outcome(error=f"no answer within {timeout:g} s", timed_out=True)
+        self._closed = False
+
+    def __enter__(self) -> "Executor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        for _worker in range(self._workers):
+            self._todo.put(None)
+
+    def submit(self, tag: Any, jobs: Sequence[Job]) -> None:
+        """Starts one or more jobs. `collect` returns their outcomes together, with `tag`."""
+        group = _Group(tag, jobs)
+        self.pending += 1
+        self._open_calls += len(jobs)
+        for index in range(len(jobs)):
+            self._todo.put(_Call(group, index))
+        self._hire()
+
+    def collect(self, *, wait: bool) -> list[tuple[Any, list[Outcome]]]:
+        """The groups that have finished. With `wait`, at least one, if any is pending."""
+        finished: list[tuple[Any, list[Outcome]]] = []
+        while self.pending:
+            try:
+                call, outcome = self._done.get_nowait()
+            except queue.Empty:
+                patience = self._abandon_late_calls()
+                try:
+                    call, outcome = self._done.get(wait and not finished, patience)
+                except queue.Empty:
+                    if wait and not finished:
+                        continue
+                    break
+            group = call.group
+            group.outcomes[call.index] = outcome
+            self._open_calls -= 1
+            if outcome.error and self._warnings < _MOST_WARNINGS:
+                self._warnings += 1
+                _log.warning("%s failed: %s", group.jobs[call.index].name, outcome.error)
+            if len(group.outcomes) == len(group.jobs):
+                self.pending -= 1
+                finished.append((group.tag, [group.outcomes[i] for i in range(len(group.jobs))]))
+        return finished
+
+    def _hire(self) -> None:
+        while self._workers < min(self._open_calls, self._most_workers):
+            self._workers += 1
+            threading.Thread(target=self._work, name="agentrl-tool", daemon=True).start()
+
+    def _abandon_late_calls(self) -> float:
+        """Returns the seconds until another call can be late."""
+        now = time.monotonic()
+        with self._lock:
+            late = {call for call in self._running if call.deadline <= now}
+            self._running -= late
+            soonest = min((call.deadline for call in self._running), default=now + self._timeout)
+        for call in late:
+            self._done.put((call, self._late))
+        self._workers -= len(late)
+        self._hire()
+        return soonest - now
+
+    def _work(self) -> None:
+        while (call := self._todo.get()) and not self._closed:
+            with self._lock:
+                call.deadline = time.monotonic() + self._timeout
+                self._running.add(call)
+            try:
+                outcome = Outcome(call.group.jobs[call.index].function())
+            except BaseException as error:  # Even `sys.exit` in a tool fails only that call.
+                outcome = Outcome(error=f"{type(error).__name__}: {error}"[:200])
+            with self._lock:
+                if call not in self._running:
+                    return
+                self._running.remove(call)
+            self._done.put((call, outcome if time.monotonic() < call.deadline else self._late))

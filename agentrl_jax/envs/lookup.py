@@ -1,0 +1,84 @@
+"""`--env=lookup`: a generated world of one- to three-hop questions that a tiny model can learn.
+
+Every question has its own facts, so nothing can be memorised. Searching a name shows three of its
+four relations. Each relation has its own pool of sixteen names: with one shared pool, tiny models
+learn to copy some value but not the right one.
+
+    question  Bado boss town?
+    meaning   the town of the boss of Bado
+"""
+
+import random
+from collections.abc import Mapping
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.environment import ScriptedTurn, Tool
+from agentrl_jax.envs.reward import Score, score_response
+from agentrl_jax.text.chat import Message
+from agentrl_jax.text.protocols import TagProtocol, ToolCall, ToolProtocol
+
+POOLS = {
+    relation: [consonant + vowel + ending for consonant in "BKMT" for vowel in "aeio"]
+    for relation, ending in {"boss": "do", "town": "via", "pet": "x", "club": "lum"}.items()
+}
+NAMES = [name for pool in POOLS.values() for name in pool]
+_HOPS, _HOP_SHARES = (1, 2, 3), (2, 3, 3)
+_FACTS_SHOWN = 3
+# The demonstrations are flawed on purpose, to leave reinforcement learning something to do.
+_HABITS = {"stop_early": 0.6, "guess": 0.1, "pick_any": 0.1, "solve": 0.2}
+
+
+def lookup_task(world: str) -> Task:
+    """The question of the world with this name. Different names give independent worlds."""
+    rng = random.Random(world)
+    relations = rng.sample(list(POOLS), rng.choices(_HOPS, _HOP_SHARES)[0])
+    values = [rng.choice(POOLS[relation]) for relation in relations]
+    start = rng.choice([name for name in NAMES if name not in values])
+    columns = {"world": world, "relations": relations, "chain": [start, *values]}
+    question = f"{start} {' '.join(relations)}?"
+    return Task(question, (values[-1],), f"{len(relations)}_hop", columns)
+
+
+def facts(task: Task, name: str) -> dict[str, str]:
+    """What a search for `name` shows in the task's world."""
+    rng = random.Random(f"{task.columns['world']}/{name}")
+    chain, shown = task.columns["chain"], {}
+    if name in chain[:-1]:
+        hop = chain.index(name)
+        shown[task.columns["relations"][hop]] = chain[hop + 1]
+    for relation in rng.sample([r for r in POOLS if r not in shown], _FACTS_SHOWN - len(shown)):
+        shown[relation] = rng.choice(POOLS[relation])
+    return dict(rng.sample(list(shown.items()), _FACTS_SHOWN))
+
+
+class LookupEnv:
+    """The prompt is the bare question: a model learns the protocol from the demonstrations."""
+
+    protocol: ToolProtocol = TagProtocol({"search": "query"})
+
+    def messages(self, task: Task) -> list[Message]:
+        return [{"role": "user", "content": task.question}]
+
+    def tools(self, task: Task) -> Mapping[str, Tool]:
+        def search(query: str) -> str:
+            if query not in NAMES:
+                return "unknown"
+            return " ".join(f"{relation} {value}" for relation, value in facts(task, query).items())
+
+        return {"search": search}
+
+    def score(self, task: Task, response: str, *, training: bool) -> Score:
+        return score_response(response, task.answers, check_format=training)
+
+    def script(self, task: Task, rng: random.Random) -> list[ScriptedTurn]:
+        habit = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
+        relations, name, turns = task.columns["relations"], task.columns["chain"][0], []
+        if habit == "stop_early":
+            relations = relations[:-1] or relations
+        for relation in relations:
+            turns.append(ScriptedTurn(f"<think>{relation}</think>", ToolCall("search", {"query": name})))
+            shown = facts(task, name)
+            name = rng.choice(list(shown.values())) if habit == "pick_any" else shown[relation]
+        if habit == "guess":
+            name = rng.choice(POOLS[relations[-1]])
+        return [*turns, ScriptedTurn(f"<answer>\\boxed{{{name}}}</answer>")]

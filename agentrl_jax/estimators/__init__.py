@@ -1,0 +1,35 @@
+"""Branching, credit and losses, as pure functions that work under `jit`, `vmap` and `pmap`.
+
+Tree functions take one tree; add `jax.vmap` for a batch. Losses take ordinary [rows, tokens]
+arrays and need no tree.
+"""
+
+from agentrl_jax.estimators.branching import entropy_branching, expansion_scores, random_branching
+from agentrl_jax.estimators.credit import (
+    Credit,
+    grpo_advantage,
+    grpo_credit,
+    token_advantages,
+    tree_credit,
+)
+from agentrl_jax.estimators.losses import LossOutput, kl_penalty, ppo_loss, turn_loss
+from agentrl_jax.estimators.rows import token_weights, turn_ids_from_mask
+from agentrl_jax.tree.turns import Turns
+
+__all__ = [
+    "Credit",
+    "LossOutput",
+    "Turns",
+    "entropy_branching",
+    "expansion_scores",
+    "grpo_advantage",
+    "grpo_credit",
+    "kl_penalty",
+    "ppo_loss",
+    "random_branching",
+    "token_advantages",
+    "token_weights",
+    "tree_credit",
+    "turn_ids_from_mask",
+    "turn_loss",
+]

@@ -1,0 +1,1 @@
+"""The Flax decoder, its two attentions, and Hugging Face folders."""

@@ -1,0 +1,155 @@
+"""The Llama decoder. It reads a flat list of tokens; the attention passed in says who sees whom.
+
+Parameters have Hugging Face's names and [out, in] layout, with the layers stacked on a leading
+axis. Activations are float32, and only the operands of matrix products take the compute type.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.matmul import linear
+
+Params = dict[str, Any]
+# Queries [L, K, G, E], keys and values [L, K, E], and the layer's cache, to outputs shaped like
+# the queries and the new cache. Queries are already scaled.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+
+
+class Block(nn.Module):
+    """Attention and a gated MLP, each after an RMS norm and around a residual."""
+
+    config: ModelConfig
+    dtype: str
+    attend: Attend
+
+    @nn.compact
+    def __call__(self, x: jax.Array, angles: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        config = self.config
+        kv_heads, head = config.num_key_value_heads, config.head_dim
+
+        def project(name: str, x: jax.Array, size: int) -> jax.Array:
+            init = nn.initializers.normal(config.initializer_range)
+            return linear(x, self.param(name, init, (size, x.shape[-1])), self.dtype)
+
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            scale = self.param(name, nn.initializers.ones, (config.hidden_size,))
+            return _rms_norm(x, scale, config.rms_norm_eps)
+
+        def heads(name: str, x: jax.Array, count: int) -> jax.Array:
+            return project(name, x, count * head).reshape(len(x), count, head)
+
+        with jax.named_scope("attention"):
+            h = norm("input_layernorm", x)
+            q = _rotate(heads("q_proj", h, config.num_attention_heads), angles) * head**-0.5
+            k = _rotate(heads("k_proj", h, kv_heads), angles)
+            v = heads("v_proj", h, kv_heads)
+            h, cache = self.attend(q.reshape(len(x), kv_heads, -1, head), k, v, cache)
+            x += project("o_proj", h.reshape(len(x), -1), config.hidden_size)
+        with jax.named_scope("mlp"):
+            h = norm("post_attention_layernorm", x)
+            gate = project("gate_proj", h, config.intermediate_size)
+            h = nn.silu(gate) * project("up_proj", h, config.intermediate_size)
+            return x + project("down_proj", h, config.hidden_size), cache
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def init_params(config: ModelConfig, key: jax.Array) -> Params:
+    """Random float32 weights."""
+    embed_key, head_key, layer_key = jax.random.split(key, 3)
+    block = Block(config, "float32", lambda q, k, v, cache: (q, cache))
+    inputs = jnp.zeros((1, config.hidden_size)), _angles(config, jnp.zeros(1)), None
+    init = nn.initializers.normal(config.initializer_range)
+    table = config.vocab_size, config.hidden_size
+    layer_keys = jax.random.split(layer_key, config.num_hidden_layers)
+    params = {
+        "embed_tokens": init(embed_key, table),
+        "layers": jax.vmap(lambda key: block.init(key, *inputs)["params"])(layer_keys),
+        "norm": jnp.ones(config.hidden_size),
+    }
+    return params if config.tie_word_embeddings else params | {"lm_head": init(head_key, table)}
+
+
+def param_shapes(config: ModelConfig) -> Params:
+    """The parameters' shapes and types, without allocating them."""
+    return jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
+
+
+def forward(
+    config: ModelConfig,
+    params: Params,
+    tokens: jax.Array,
+    positions: jax.Array,
+    attend: Attend,
+    *,
+    dtype: str,
+    rematerialize: bool = False,
+) -> jax.Array:
+    """[L] tokens to [L, D] final hidden states, scanning over the layers."""
+    angles = _angles(config, positions)
+
+    def layer(x: jax.Array, weights: Params) -> Any:
+        return Block(config, dtype, attend).apply({"params": weights}, x, angles, None)
+
+    step = jax.checkpoint(layer, prevent_cse=False) if rematerialize else layer
+    x, _ = jax.lax.scan(step, params["embed_tokens"][tokens], params["layers"])
+    return _rms_norm(x, params["norm"], config.rms_norm_eps)
+
+
+def sampling_weights(params: Params, *, dtype: str) -> Params:
+    """The weights as `forward_cached` wants them: one buffer per layer, matrices in `dtype`.
+
+    Scanning would copy every weight, and the whole cache, for each sampled token.
+    """
+    layers = [
+        {name: w[i].astype(dtype) if w.ndim == 3 else w[i] for name, w in params["layers"].items()}
+        for i in range(len(params["layers"]["q_proj"]))
+    ]
+    return params | {"layers": layers, "lm_head": output_weights(params).astype(dtype)}
+
+
+def forward_cached(
+    config: ModelConfig,
+    weights: Params,
+    tokens: jax.Array,
+    positions: jax.Array,
+    attend: Attend,
+    caches: list[Any],
+    *,
+    dtype: str,
+) -> tuple[jax.Array, list[Any]]:
+    """`forward` on `sampling_weights`, with one cache per layer."""
+    layer = jax.jit(Block(config, dtype, attend).apply)  # Traced once for all layers.
+    x, angles, new_caches = weights["embed_tokens"][tokens], _angles(config, positions), []
+    for layer_weights, cache in zip(weights["layers"], caches, strict=True):
+        x, cache = layer({"params": layer_weights}, x, angles, cache)
+        new_caches.append(cache)
+    return _rms_norm(x, weights["norm"], config.rms_norm_eps), new_caches
+
+
+def output_weights(params: Params) -> jax.Array:
+    """[V, D] from hidden states to logits."""
+    return params.get("lm_head", params["embed_tokens"])
+
+
+def _rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
+
+
+def _angles(config: ModelConfig, positions: jax.Array) -> jax.Array:
+    """[2, L, 1, E/2] cosines and sines of the rotary angles."""
+    frequencies = 1 / config.rope_theta ** (jnp.arange(0, config.head_dim, 2) / config.head_dim)
+    angles = positions[:, None, None] * frequencies
+    # Without the barrier, XLA computes these again for every head of every layer.
+    return jax.lax.optimization_barrier(jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+
+
+def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """RoPE on [L, heads, E], pairing each head's two halves."""
+    (cos, sin), (first, second) = angles, jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

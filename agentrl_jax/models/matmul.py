@@ -1,0 +1,48 @@
+"""Matrix products with operands in the compute type and results in float32."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
+
+
+def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    """An einsum of operands rounded to `dtype`. Float32 means full precision on every platform."""
+    precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def contract_rows(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    """aᵀ·b: [..., rows, m] and [..., rows, n] to [..., m, n]."""
+
+    def materialized(x: jax.Array) -> jax.Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+    # XLA's CPU back end has no bfloat16 product with a transposed left operand. It would take
+    # twice as long in float32, or fail, so the transpose is made real.
+    left = jax.lax.platform_dependent(a.astype(dtype).mT, cpu=materialized, default=lambda x: x)
+    return contract("...mr,...rn->...mn", left, b, dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
+    """[tokens, in] times the transpose of [out, in].
+
+    Autodiff would run the backward products in float32, the type of the result, and round the
+    weight's gradient to `dtype`. This runs them in `dtype` and keeps the gradient in float32.
+    """
+    return contract("ti,oi->to", x, weight, dtype)
+
+
+def _forward(x: jax.Array, weight: jax.Array, dtype: str) -> tuple[jax.Array, tuple]:
+    return contract("ti,oi->to", x, weight, dtype), (x, weight)
+
+
+def _backward(dtype: str, saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    return contract("to,oi->ti", cotangent, weight, dtype), contract_rows(cotangent, x, dtype)
+
+
+linear.defvjp(_forward, _backward)

@@ -1,0 +1,116 @@
+"""Attention over a depth-first tree, a block at a time, skipping blocks that the mask empties.
+
+Nothing of size [L, L] exists: the backward pass recomputes each block's probabilities, as in
+FlashAttention (Dao et al., 2022).
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.models.matmul import contract, contract_rows
+from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
+
+
+def tree_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, subtree_end: jax.Array, *, dtype: str, block: int = 128
+) -> jax.Array:
+    """Token i attends to the tokens j with j <= i < subtree_end[j].
+
+    Args:
+      q: [L, K, G, E] scaled queries.
+      k: [L, K, E] keys.
+      v: [L, K, E] values.
+      subtree_end: [L], above each token's own index.
+      dtype: of the products' operands.
+      block: tokens per block.
+
+    Returns:
+      [L, K, G, E] outputs.
+    """
+    length, kv_heads, group, head = q.shape
+    chex.assert_shape([k, v], (length, kv_heads, head))
+    chex.assert_shape(subtree_end, (length,))
+    block = min(block, length)
+    padding = -length % block
+
+    def blocked(x: jax.Array) -> jax.Array:
+        """To [blocks, K, heads in the group × block, E]."""
+        x = jnp.pad(x.reshape(length, -1), ((0, padding), (0, 0)))
+        x = x.reshape(len(x) // block, block, kv_heads, -1, head)
+        return x.transpose(0, 2, 3, 1, 4).reshape(len(x), kv_heads, -1, head)
+
+    ends = jnp.concatenate([subtree_end, jnp.arange(length, length + padding) + 1])
+    out = _attention(dtype, blocked(q), blocked(k), blocked(v), ends.reshape(-1, block))
+    out = out.reshape(-1, kv_heads, group, block, head).transpose(0, 3, 1, 2, 4)
+    return out.reshape(-1, kv_heads, group, head)[:length]
+
+
+def _over_visible_blocks(i: jax.Array, ends: jax.Array, body: Callable, start: Any) -> Any:
+    """Folds `body(j, state)` over the key blocks j that query block i can see."""
+    index = jnp.arange(len(ends))
+    visible = (index <= i) & (ends.max(axis=1) > i * ends.shape[1])
+    seen = jnp.cumsum(visible)
+    return jax.lax.fori_loop(0, seen[-1], lambda n, state: body(jnp.sum(seen <= n), state), start)
+
+
+def _scores(
+    dtype: str, q: jax.Array, k: jax.Array, ends: jax.Array, i: jax.Array, j: jax.Array
+) -> jax.Array:
+    block = ends.shape[1]
+    query, key = i * block + jnp.arange(q.shape[1])[:, None] % block, j * block + jnp.arange(block)
+    scores = contract("hqe,hke->hqk", q, k[j], dtype)
+    return jnp.where((key <= query) & (query < ends[j]), scores, HIDDEN)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
+    return _forward(dtype, q, k, v, ends)[0]
+
+
+def _forward(
+    dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array
+) -> tuple[jax.Array, tuple]:
+    def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries = q[i].astype(dtype)
+
+        def add(j: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
+            return running.add(_scores(dtype, queries, k, ends, i, j), v[j], dtype)
+
+        running = _over_visible_blocks(i, ends, add, RunningSoftmax.start(queries))
+        return running.output(), running.top + jnp.log(running.total)
+
+    out, log_total = jax.lax.map(query_block, jnp.arange(len(q)))
+    return out, (q, k, v, ends, out, log_total)
+
+
+def _backward(dtype: str, saved: tuple, d_out: jax.Array) -> tuple:
+    q, k, v, ends, out, log_total = saved
+
+    def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
+        queries, d_block = q[i].astype(dtype), d_out[i].astype(dtype)
+        mean = jnp.sum(d_out[i] * out[i], axis=-1, keepdims=True)
+
+        def add(j: jax.Array, state: tuple) -> tuple:
+            d_q, d_k, d_v = state
+            probs = jnp.exp(_scores(dtype, queries, k, ends, i, j) - log_total[i])
+            d_scores = probs * (contract("hqe,hke->hqk", d_block, v[j], dtype) - mean)
+            return (
+                d_q + contract("hqk,hke->hqe", d_scores, k[j], dtype),
+                d_k.at[j].add(contract_rows(d_scores, queries, dtype)),
+                d_v.at[j].add(contract_rows(probs, d_block, dtype)),
+            )
+
+        d_q, d_k, d_v = _over_visible_blocks(i, ends, add, (jnp.zeros(queries.shape), *d_kv))
+        return (d_k, d_v), d_q
+
+    zeros = jnp.zeros_like(k), jnp.zeros_like(v)
+    (d_k, d_v), d_q = jax.lax.scan(query_block, zeros, jnp.arange(len(q)))
+    return d_q, d_k, d_v, None
+
+
+_attention.defvjp(_forward, _backward)

@@ -1,0 +1,99 @@
+"""Hugging Face and SentencePiece tokenizers behind one interface. Neither ever adds BOS or EOS."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from agentrl_jax.errors import UsageError
+
+
+class Tokenizer(Protocol):
+    special: dict[str, int]  # Special tokens by their spelling.
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """Without `special`, the spelling of a special token is ordinary text."""
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """Without `special`, special tokens are dropped."""
+
+    def token_texts(self) -> list[str]:
+        """Each token's text in the middle of a sentence, by id. Exact for ASCII."""
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """Reads `tokenizer.json` or, without one, SentencePiece's `tokenizer.model`."""
+    for name, kind in (("tokenizer.json", _HuggingFace), ("tokenizer.model", _SentencePiece)):
+        if (folder / name).exists():
+            try:
+                return kind(folder / name)
+            except Exception as error:  # `tokenizers` raises the base class.
+                raise UsageError(f"Cannot read {folder / name}: {error}") from error
+    raise UsageError(f"{folder} has neither tokenizer.json nor tokenizer.model.")
+
+
+def special_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Matches, as group 1, the spelling of any special token."""
+    spellings = sorted(tokenizer.special, key=len, reverse=True)
+    return re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
+
+
+def _valid(text: str) -> str:
+    """Lone surrogates, which JSON can hold and UTF-8 cannot, become question marks."""
+    return text.encode(errors="replace").decode()
+
+
+class _HuggingFace:
+    def __init__(self, path: Path):
+        import tokenizers
+
+        self._inner = tokenizers.Tokenizer.from_file(str(path))
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        added = self._inner.get_added_tokens_decoder()
+        self.special = {token.content: i for i, token in added.items() if token.special}
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        self._inner.encode_special_tokens = not special  # True spells them out.
+        return self._inner.encode(_valid(text), add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return self._inner.decode(ids, skip_special_tokens=not special)
+
+    def token_texts(self) -> list[str]:
+        # A decoder may strip the space from the first token, so each one follows another.
+        lead = self.encode("a")
+        pairs = [[*lead, i] for i in range(max(self._inner.get_vocab().values()) + 1)]
+        skip = len(self.decode(lead))
+        return [text[skip:] for text in self._inner.decode_batch(pairs, skip_special_tokens=False)]
+
+
+class _SentencePiece:
+    def __init__(self, path: Path):
+        import sentencepiece
+
+        inner = self._inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        self._size = inner.get_piece_size()
+        self.special = {inner.id_to_piece(i): i for i in range(self._size) if inner.is_control(i)}
+        self._spelling = {i: text for text, i in self.special.items()}
+        self._pattern = special_pattern(self)
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        ids: list[int] = []
+        for i, part in enumerate(self._pattern.split(text) if special else [text]):
+            ids += [self.special[part]] if i % 2 else self._inner.encode(_valid(part))
+        return ids
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        text, run = "", list[int]()
+        for i in ids:
+            if special and i in self._spelling:
+                text, run = text + self._inner.decode(run) + self._spelling[i], []
+            elif i < self._size:  # A model's vocabulary may be padded past the tokenizer's.
+                run.append(i)
+        return text + self._inner.decode(run)
+
+    def token_texts(self) -> list[str]:
+        lead = self.encode("a")
+        skip = len(self.decode(lead))
+        return [self.decode([*lead, i], special=True)[skip:] for i in range(self._size)]

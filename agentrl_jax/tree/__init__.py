@@ -1,0 +1,1 @@
+"""The tree of turns, its rows and its packing."""

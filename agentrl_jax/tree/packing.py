@@ -1,0 +1,172 @@
+"""Cutting and packing trees into sequences in which the model sees each token once."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from agentrl_jax.tree.tree import Tree
+from agentrl_jax.tree.turns import ROOT
+
+NO_ROW = -1
+_SHORTEST = 64
+
+
+class Packed(NamedTuple):
+    """Pieces of trees, laid out depth-first in one sequence of L tokens.
+
+    Attributes:
+      tokens: [L] ids.
+      positions: [L] counted along each token's own path.
+      subtree_end: [L] token j is visible to token i when j <= i < subtree_end[j].
+      targets: [L] the sampled tokens, then padding.
+      sources: [L] the index whose hidden state predicts each target. A turn's first token is
+        predicted from the end of its parent, so this is no simple shift.
+      num_targets: [] how many targets are real.
+      rows: [R] each row's number among all rows of the packed trees, or `NO_ROW`.
+      row_targets: [R, W] where in `targets` each of the row's sampled tokens is; 0 elsewhere.
+    """
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    subtree_end: np.ndarray
+    targets: np.ndarray
+    sources: np.ndarray
+    num_targets: np.ndarray
+    rows: np.ndarray
+    row_targets: np.ndarray
+
+
+@dataclasses.dataclass
+class _Piece:
+    """Some leaves of one tree, and every node on their paths in depth-first order."""
+
+    tree: Tree
+    rows: dict[int, int] = dataclasses.field(default_factory=dict)  # Leaf to row number.
+    nodes: list[int] = dataclasses.field(default_factory=list)
+    size: int = 0
+
+
+def pack(
+    trees: Sequence[Tree], *, budget: int, width: int, replicas: int = 1
+) -> tuple[list[list[Packed]], int]:
+    """Packs `trees` into micro-batches of one sequence per replica.
+
+    A tree over the budget is cut between leaves, and each piece repeats the prefix it needs.
+    Lengths come from a fixed set of buckets, and all other shapes follow from the length.
+
+    Args:
+      trees: rows are numbered through them, in the order of `Tree.rows`.
+      budget: most tokens in a sequence. A single longer path gets a longer sequence.
+      width: W, the most response tokens in a row.
+      replicas: sequences per micro-batch.
+
+    Returns:
+      The micro-batches, and the number of real tokens in them.
+    """
+    first_rows = itertools.accumulate((len(tree.leaves) for tree in trees), initial=0)
+    pieces = [p for t, row in zip(trees, first_rows, strict=False) for p in _cut(t, row, budget)]
+    sequences = _assign(pieces, budget, replicas)
+    batches = []
+    for i in range(0, len(sequences), replicas):
+        group = sequences[i : i + replicas]
+        length = max(_length(sequence, budget) for sequence in group)
+        batches.append([_lay_out(sequence, length, min(width, length)) for sequence in group])
+    return batches, sum(piece.size for piece in pieces)
+
+
+def bucket(size: int) -> int:
+    """The smallest of 64, 96, 128, 192, 256, 384, … that holds `size`."""
+    power = max(_SHORTEST, 1 << (size - 1).bit_length())
+    return power * 3 // 4 if _SHORTEST < power and size <= power * 3 // 4 else power
+
+
+def _row_capacity(length: int) -> int:
+    return min(max(length // 8, 8), 256)
+
+
+def _length(sequence: Sequence[_Piece], budget: int) -> int:
+    size, rows = sum(p.size for p in sequence), sum(len(p.rows) for p in sequence)
+    if size > budget:
+        return bucket(size)
+    return min(bucket(max(size, 8 * rows)), budget)
+
+
+def _cut(tree: Tree, first_row: int, budget: int) -> Iterator[_Piece]:
+    lengths = tree.length.tolist()
+    row_of = {leaf: first_row + i for i, leaf in enumerate(tree.leaves)}
+    piece, previous = _Piece(tree), set[int]()
+    for path in sorted(tree.paths[leaf] for leaf in tree.leaves):  # Depth-first.
+        new = [node for node in path if node not in previous]
+        too_long = piece.size + sum(lengths[node] for node in new) > budget
+        if piece.rows and (too_long or len(piece.rows) == _row_capacity(budget)):
+            yield piece
+            piece, new = _Piece(tree), list(path)
+        piece.rows[path[-1]] = row_of[path[-1]]
+        piece.nodes += new
+        piece.size += sum(lengths[node] for node in new)
+        previous = set(path)
+    if piece.rows:
+        yield piece
+
+
+def _assign(pieces: Sequence[_Piece], budget: int, replicas: int) -> list[list[_Piece]]:
+    """Fills a micro-batch at a time, largest piece first, into its emptiest sequence."""
+    waiting = sorted(pieces, key=lambda piece: -piece.size)
+    sequences: list[list[_Piece]] = []
+    while waiting:
+        group: list[list[_Piece]] = [[] for _ in range(replicas)]
+        sizes, rows, left = [0] * replicas, [0] * replicas, []
+        for piece in waiting:
+            i = sizes.index(min(sizes))
+            size, count = sizes[i] + piece.size, rows[i] + len(piece.rows)
+            if not group[i] or (size <= budget and count <= _row_capacity(budget)):
+                group[i].append(piece)
+                sizes[i], rows[i] = size, count
+            else:
+                left.append(piece)
+        sequences += group
+        waiting = left
+    return sequences
+
+
+def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
+    tokens, positions = np.zeros((2, length), np.int32)
+    sampled = np.zeros(length, bool)
+    index = np.arange(length, dtype=np.int32)
+    subtree_end, previous = index + 1, index - 1  # Padding sees only itself.
+    rows = np.full(_row_capacity(length), NO_ROW, np.int32)
+    row_tokens = np.zeros((len(rows), width), np.int32)
+    at = row = 0
+    for piece in pieces:
+        tree = piece.tree
+        parents, starts, lengths = tree.parent.tolist(), tree.start.tolist(), tree.length.tolist()
+        spans, path_end, last_token, end = {}, {}, {}, {}
+        for node in piece.nodes:
+            parent, start, count = parents[node], starts[node], lengths[node]
+            span = spans[node] = slice(at, at + count)
+            first = 0 if node == ROOT else path_end[parent]
+            tokens[span] = tree.tokens[start : start + count]
+            sampled[span] = tree.sampled[start : start + count]
+            positions[span] = index[first : first + count]
+            if count and node != ROOT:
+                previous[at] = last_token[parent]
+            at += count
+            path_end[node] = first + count
+            last_token[node] = at - 1 if count else last_token[parent]
+            end.update(dict.fromkeys(tree.paths[node], at))
+        for node, span in spans.items():
+            subtree_end[span] = end[node]
+        for leaf, number in piece.rows.items():
+            response = np.concatenate([index[spans[node]] for node in tree.paths[leaf][1:]])[:width]
+            rows[row], row_tokens[row, : len(response)] = number, response
+            row += 1
+    trained = np.flatnonzero(sampled)
+    targets, sources, target_at = np.zeros((3, length), np.int32)
+    targets[: len(trained)], sources[: len(trained)] = tokens[trained], previous[trained]
+    target_at[trained] = index[: len(trained)]
+    count = np.array(len(trained), np.int32)
+    row_targets = target_at[row_tokens]
+    return Packed(tokens, positions, subtree_end, targets, sources, count, rows, row_targets)

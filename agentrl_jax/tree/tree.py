@@ -1,0 +1,169 @@
+"""A tree with its tokens, as the host builds and reads it."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from agentrl_jax.tree.turns import NO_PARENT, ROOT, Turns
+
+
+@dataclasses.dataclass
+class Node:
+    """A turn while it is being written.
+
+    A turn owns its sampled tokens and the observation that answers them. So an observation is
+    stored once, however many turns follow it. The root owns the prompt.
+    """
+
+    parent: int
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    sampled: list[bool] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    reward: float = 0.0
+
+    def add_sampled(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        self.tokens += tokens
+        self.sampled += [True] * len(tokens)
+        self.logprobs += logprobs
+
+    def add_given(self, tokens: Sequence[int]) -> None:
+        """Appends tokens that the policy did not sample and is not trained on."""
+        self.tokens += tokens
+        self.sampled += [False] * len(tokens)
+        self.logprobs += [0.0] * len(tokens)
+
+
+class Rows(NamedTuple):
+    """One row per leaf: the response along its path, cut or padded to W tokens.
+
+    Attributes:
+      leaf: [R] the row's leaf.
+      node: [R, W] the node that owns each token; the root in padding.
+      mask: [R, W] True on sampled tokens.
+      logprobs: [R, W] the sampler's log-probabilities; 0 where the mask is False.
+    """
+
+    leaf: np.ndarray
+    node: np.ndarray
+    mask: np.ndarray
+    logprobs: np.ndarray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """N node slots and a flat buffer of T tokens, in NumPy. A child's id exceeds its parent's.
+
+    Attributes:
+      parent, entropy, reward: [N] as in `Turns`.
+      start, length: [N] each node's span of the buffer.
+      tokens: [T] ids, exactly as sampled or appended.
+      sampled: [T] True where the policy chose the token.
+      logprobs: [T] the sampler's log-probabilities; 0 elsewhere.
+    """
+
+    parent: np.ndarray
+    entropy: np.ndarray
+    reward: np.ndarray
+    start: np.ndarray
+    length: np.ndarray
+    tokens: np.ndarray
+    sampled: np.ndarray
+    logprobs: np.ndarray
+
+    @classmethod
+    def build(cls, nodes: Mapping[int, Node], slots: int) -> "Tree":
+        """Freezes `nodes`, keyed by id, into a tree of `slots` node slots."""
+        parent = np.full(slots, NO_PARENT, np.int32)
+        start, length = np.zeros((2, slots), np.int32)
+        entropy, reward = np.zeros((2, slots), np.float32)
+        whole = Node(NO_PARENT)
+        for i, node in sorted(nodes.items()):
+            parent[i], reward[i] = node.parent, node.reward
+            start[i], length[i] = len(whole.tokens), len(node.tokens)
+            if count := sum(node.sampled):
+                entropy[i] = -sum(node.logprobs) / count
+            elif i != ROOT:
+                entropy[i] = entropy[node.parent]
+            whole.tokens += node.tokens
+            whole.sampled += node.sampled
+            whole.logprobs += node.logprobs
+        buffer = (
+            np.array(whole.tokens, np.int32),
+            np.array(whole.sampled, bool),
+            np.array(whole.logprobs, np.float32),
+        )
+        return cls(parent, entropy, reward, start, length, *buffer)
+
+    @property
+    def turns(self) -> Turns:
+        return Turns(self.parent, self.entropy, self.reward)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def paths(self) -> dict[int, tuple[int, ...]]:
+        """For each node in use, the nodes from the root down to it."""
+        paths: dict[int, tuple[int, ...]] = {ROOT: (ROOT,)}
+        for node, parent in enumerate(self.parent.tolist()):
+            if parent != NO_PARENT:
+                paths[node] = (*paths[parent], node)
+        return paths
+
+    @functools.cached_property
+    def leaves(self) -> list[int]:
+        """The leaves in breadth-first order, which is the order of the rows."""
+        leaves = self.paths.keys() - {ROOT, *self.parent.tolist()}
+        return sorted(leaves, key=lambda leaf: (len(self.paths[leaf]), self.paths[leaf]))
+
+    def span(self, node: int) -> slice:
+        return slice(self.start[node], self.start[node] + self.length[node])
+
+    def path_length(self, node: int) -> int:
+        """Tokens from the start of the prompt to the end of `node`."""
+        return int(sum(self.length[n] for n in self.paths[node]))
+
+    def fork_point(self, pick: int) -> int:
+        """The node that a branch continues from: a pick gets a sibling, the root a new chain."""
+        return max(int(self.parent[pick]), ROOT)
+
+    def rows(self, width: int) -> Rows:
+        shape = len(self.leaves), width
+        rows = Rows(
+            np.array(self.leaves, np.int32),
+            np.full(shape, ROOT, np.int32),
+            np.zeros(shape, bool),
+            np.zeros(shape, np.float32),
+        )
+        for row, leaf in enumerate(self.leaves):
+            at = 0
+            for node in self.paths[leaf][1:]:
+                start, count = int(self.start[node]), min(int(self.length[node]), width - at)
+                rows.node[row, at : at + count] = node
+                rows.mask[row, at : at + count] = self.sampled[start : start + count]
+                rows.logprobs[row, at : at + count] = self.logprobs[start : start + count]
+                at += count
+        return rows
+
+    def keep(self, leaves: Collection[int]) -> "Tree":
+        """The tree without the paths that lead to none of `leaves`."""
+        kept = np.zeros(len(self.parent), bool)
+        kept[[node for leaf in leaves for node in self.paths[leaf]]] = True
+        return dataclasses.replace(self, parent=np.where(kept, self.parent, NO_PARENT))
+
+    def resize(self, count: int, rng: np.random.Generator) -> "Tree":
+        """A tree with `count` leaves: a uniform subset, or all plus copies of the last one.
+
+        The result has `count` more node slots. Copies take those, and share the original's span.
+        """
+        tree = self
+        if len(self.leaves) > count:
+            tree = self.keep(rng.choice(self.leaves, count, replace=False).tolist())
+        copies = count - len(tree.leaves) if tree.leaves else 0
+        source = np.full(count, ROOT)
+        source[:copies] = tree.leaves[-1:] * copies
+        index = np.concatenate([np.arange(len(tree.parent)), source])
+        per_node = ("parent", "entropy", "reward", "start", "length")
+        return dataclasses.replace(tree, **{name: getattr(tree, name)[index] for name in per_node})

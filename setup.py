@@ -1,0 +1,5 @@
+"""Build entry point; the package's metadata is in pyproject.toml."""
+
+import setuptools
+
+setuptools.setup()
