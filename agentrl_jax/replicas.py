@@ -24,12 +24,20 @@ class Replicas(Protocol):
     def share(self, values: Any) -> Any:
         """Puts a copy of a pytree on every replica."""
 
-    def compile(
-        self, body: Callable[..., Any], *, shared_result: bool = False, donate: Sequence[int] = ()
-    ) -> Callable[..., Any]:
-        """Compiles `body(shared, *own)`.
+    def abstract(self, shapes: Any) -> Any:
+        """What `share` would return, as shapes with shardings."""
 
-        All replicas see the same first argument. The other arguments have a leading replica axis
+    def compile(
+        self,
+        body: Callable[..., Any],
+        *,
+        shared: int,
+        shared_result: bool = False,
+        donate: Sequence[int] = (),
+    ) -> Callable[..., Any]:
+        """Compiles `body`.
+
+        All replicas see the same first `shared` arguments. The others have a leading replica axis
         that the body does not see. So has the result, unless `shared_result` says that all
         replicas compute the same one. `donate` lists the arguments whose memory may be reused.
         """
@@ -55,17 +63,26 @@ class MeshReplicas:
     def share(self, values: Any) -> Any:
         return jax.device_put(values, NamedSharding(self.mesh, PartitionSpec()))
 
+    def abstract(self, shapes: Any) -> Any:
+        sharding = NamedSharding(self.mesh, PartitionSpec())
+        return jax.tree.map(lambda x: x.update(sharding=sharding), shapes)
+
     def compile(
-        self, body: Callable[..., Any], *, shared_result: bool = False, donate: Sequence[int] = ()
+        self,
+        body: Callable[..., Any],
+        *,
+        shared: int,
+        shared_result: bool = False,
+        donate: Sequence[int] = (),
     ) -> Callable[..., Any]:
         everywhere, split = PartitionSpec(), PartitionSpec(AXIS)
         result = everywhere if shared_result else split
 
-        def on_replica(shared: Any, own: Any) -> Any:
-            out = body(shared, *jax.tree.map(lambda x: x[0], own))
+        def on_replica(common: Any, own: Any) -> Any:
+            out = body(*common, *jax.tree.map(lambda x: x[0], own))
             return out if shared_result else jax.tree.map(lambda x: x[None], out)
 
-        def program(shared: Any, *own: Any) -> Any:
+        def program(*arguments: Any) -> Any:
             # Loop counts differ between replicas, which the varying-axes check rejects.
             return jax.shard_map(
                 on_replica,
@@ -73,7 +90,7 @@ class MeshReplicas:
                 in_specs=(everywhere, split),
                 out_specs=result,
                 check_vma=False,
-            )(shared, own)
+            )(arguments[:shared], arguments[shared:])
 
         program.__name__ = getattr(body, "func", body).__name__
         return jax.jit(

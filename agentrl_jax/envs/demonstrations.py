@@ -22,9 +22,13 @@ def demonstrate(rules: Rules, task: Task, rng: random.Random) -> list[Span] | No
       The prompt and the spans after it, or None if the limits do not let the script finish.
     """
     episode, prompt = rules.start(task)
+    if len(prompt) > rules.longest_prompt:
+        return None
     spans, protocol = [Span(prompt, False)], rules.env.protocol
     for turn in rules.env.script(task, rng):
-        tokens = rules.chat.tokenizer.encode(turn.text + (protocol.write(turn.call) if turn.call else ""))
+        tokens = rules.chat.tokenizer.encode(
+            turn.text + (protocol.write(turn.call) if turn.call else "")
+        )
         if not (turn.call and protocol.stop_strings):
             tokens.append(rules.chat.end_of_turn)
         if episode.end or len(tokens) > rules.budget(episode):

@@ -121,6 +121,10 @@ class Rules:
         prompt = self.chat.prompt(self.env.messages(task))
         return Episode(task, len(prompt)), prompt
 
+    def fits(self, task: Task) -> bool:
+        """Whether the task's prompt is within the limit."""
+        return self.start(task)[0].prompt_tokens <= self.longest_prompt
+
     def budget(self, episode: Episode) -> int:
         """How many tokens the next segment may have."""
         return min(self._room(episode).values())
@@ -137,12 +141,16 @@ class Rules:
         )
         if not stopped:
             return Transition(self._out_of_room(episode))
-        calls = protocol.parse(self.chat.tokenizer.decode(tokens, special=True), closed=episode.closed)
+        calls = protocol.parse(
+            self.chat.tokenizer.decode(tokens, special=True), closed=episode.closed
+        )
         if not calls:
             return Transition(_ended(episode, End.FINISHED))
         if episode.calls >= self.limits.max_turns:
             notice = protocol.notice(self.chat, LIMIT_NOTICE, closed=episode.closed)
-            told = dataclasses.replace(episode, response_tokens=episode.response_tokens + len(notice))
+            told = dataclasses.replace(
+                episode, response_tokens=episode.response_tokens + len(notice)
+            )
             if self.budget(told) < 1:
                 return Transition(self._out_of_room(told), events=["calls_past_limit"])
             return Transition(told, notice, events=["calls_past_limit"])
@@ -159,7 +167,9 @@ class Rules:
     def after_calls(self, episode: Episode, outcomes: Sequence[Outcome]) -> Transition:
         """Takes in the outcomes of a transition's jobs."""
         answers = iter(outcomes)
-        results = [Outcome(error=error) if error else next(answers) for error in episode.call_errors]
+        results = [
+            Outcome(error=error) if error else next(answers) for error in episode.call_errors
+        ]
         events = ["invalid_calls"] * (len(results) - len(outcomes)) + ["tool_calls"] * len(outcomes)
         events += ["tool_failures" for outcome in outcomes if outcome.error]
         events += ["tool_timeouts" for outcome in outcomes if outcome.timed_out]

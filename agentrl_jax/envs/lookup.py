@@ -76,7 +76,9 @@ class LookupEnv:
         if habit == "stop_early":
             relations = relations[:-1] or relations
         for relation in relations:
-            turns.append(ScriptedTurn(f"<think>{relation}</think>", ToolCall("search", {"query": name})))
+            turns.append(
+                ScriptedTurn(f"<think>{relation}</think>", ToolCall("search", {"query": name}))
+            )
             shown = facts(task, name)
             name = rng.choice(list(shown.values())) if habit == "pick_any" else shown[relation]
         if habit == "guess":

@@ -49,7 +49,9 @@ class ModelConfig:
             settings.setdefault("num_key_value_heads", heads)
             settings.setdefault("head_dim", settings["hidden_size"] // heads)
             fields = dataclasses.fields(cls)
-            required = {f.name: settings[f.name] for f in fields if f.default is dataclasses.MISSING}
+            required = {
+                f.name: settings[f.name] for f in fields if f.default is dataclasses.MISSING
+            }
         except KeyError as missing:
             raise UsageError(f"config.json has no {missing}.") from None
         return cls(**{f.name: settings[f.name] for f in fields if f.name in settings} | required)

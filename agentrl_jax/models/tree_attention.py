@@ -17,7 +17,13 @@ from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
 
 
 def tree_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, subtree_end: jax.Array, *, dtype: str, block: int = 128
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    subtree_end: jax.Array,
+    *,
+    dtype: str,
+    block: int = 128,
 ) -> jax.Array:
     """Token i attends to the tokens j with j <= i < subtree_end[j].
 

@@ -9,6 +9,7 @@ from agentrl_jax.errors import UsageError
 
 
 class Tokenizer(Protocol):
+    size: int  # One more than the highest id.
     special: dict[str, int]  # Special tokens by their spelling.
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
@@ -50,6 +51,7 @@ class _HuggingFace:
         self._inner = tokenizers.Tokenizer.from_file(str(path))
         self._inner.no_truncation()
         self._inner.no_padding()
+        self.size = max(self._inner.get_vocab().values()) + 1
         added = self._inner.get_added_tokens_decoder()
         self.special = {token.content: i for i, token in added.items() if token.special}
 
@@ -63,7 +65,7 @@ class _HuggingFace:
     def token_texts(self) -> list[str]:
         # A decoder may strip the space from the first token, so each one follows another.
         lead = self.encode("a")
-        pairs = [[*lead, i] for i in range(max(self._inner.get_vocab().values()) + 1)]
+        pairs = [[*lead, i] for i in range(self.size)]
         skip = len(self.decode(lead))
         return [text[skip:] for text in self._inner.decode_batch(pairs, skip_special_tokens=False)]
 
@@ -73,8 +75,8 @@ class _SentencePiece:
         import sentencepiece
 
         inner = self._inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        self._size = inner.get_piece_size()
-        self.special = {inner.id_to_piece(i): i for i in range(self._size) if inner.is_control(i)}
+        self.size = inner.get_piece_size()
+        self.special = {inner.id_to_piece(i): i for i in range(self.size) if inner.is_control(i)}
         self._spelling = {i: text for text, i in self.special.items()}
         self._pattern = special_pattern(self)
 
@@ -89,11 +91,11 @@ class _SentencePiece:
         for i in ids:
             if special and i in self._spelling:
                 text, run = text + self._inner.decode(run) + self._spelling[i], []
-            elif i < self._size:  # A model's vocabulary may be padded past the tokenizer's.
+            elif i < self.size:  # A model's vocabulary may be padded past the tokenizer's.
                 run.append(i)
         return text + self._inner.decode(run)
 
     def token_texts(self) -> list[str]:
         lead = self.encode("a")
         skip = len(self.decode(lead))
-        return [self.decode([*lead, i], special=True)[skip:] for i in range(self._size)]
+        return [self.decode([*lead, i], special=True)[skip:] for i in range(self.size)]

@@ -1,0 +1,41 @@
+"""`agentrl eval`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.progress import progress
+from agentrl_jax.cli.tasks import TaskOptions
+from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.options import Options, option
+from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.rollout.engine import EngineOptions
+from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.training.evaluation import Evaluator
+from agentrl_jax.training.policy import open_policy
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalOptions(Options):
+    seed: int = option(0, "For sampling, at a temperature above 0.", low=0)
+
+
+FLAGS = Flags(
+    "eval", ModelOptions, TaskOptions, EvalOptions, Limits, Sampling, EngineOptions, temperature=0.0
+)
+
+
+def run(arguments: Sequence[str]) -> dict[str, Any]:
+    values = FLAGS.parse(arguments)
+    name, dtype = require(values, "model"), build(ModelOptions, values).compute_dtype
+    task, limits = build(TaskOptions, values), build(Limits, values)
+    sampling, engine = build(Sampling, values), build(EngineOptions, values)
+    seed, replicas = build(EvalOptions, values).seed, MeshReplicas.parse(values["mesh"])
+    tasks, env = task.evaluation_tasks(), task.environment()
+    policy = open_policy(name)
+    rules = Rules(env, policy.chat, limits, policy.config.max_position_embeddings)
+    evaluator = Evaluator(policy.config, dtype, replicas, rules, tasks, sampling, engine)
+    with progress("eval", len(evaluator.tasks)) as advance:
+        return evaluator(replicas.share(policy.read_params()), seed, advance)

@@ -1,0 +1,29 @@
+"""`agentrl export`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax import hardware
+from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.cli.model import MODEL_HELP
+from agentrl_jax.options import Options, option
+from agentrl_jax.training.policy import export, open_policy
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportOptions(Options):
+    model: str | None = option(None, MODEL_HELP)
+    output: str | None = option(None, "The folder to write. It must be new or empty.")
+    dtype: str = option("float32", "Of the weights.", choices=hardware.DTYPES)
+
+
+FLAGS = Flags("export", ExportOptions)
+
+
+def run(arguments: Sequence[str]) -> dict[str, Any]:
+    values = FLAGS.parse(arguments)
+    dtype, output = build(ExportOptions, values).dtype, Path(require(values, "output")).expanduser()
+    export(open_policy(require(values, "model")), output.resolve(), dtype)
+    return {"output": str(output)}

@@ -1,0 +1,84 @@
+"""From absl flags to frozen configs, and back to a flag file."""
+
+import dataclasses
+import sys
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from absl import flags
+
+from agentrl_jax.cli.main import COMMANDS
+from agentrl_jax.errors import UsageError
+from agentrl_jax.options import Options
+
+Group = TypeVar("Group", bound=Options)
+Values = dict[str, Any]
+_DEFINERS: dict[type, Any] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+
+
+class Flags:
+    """A command's flags: one for each field of its groups. `defaults` replaces some of theirs."""
+
+    def __init__(self, command: str, *groups: type[Options], **defaults: Any):
+        self.command = command
+        self._fields = {
+            field.name: field for group in groups for field in dataclasses.fields(group)
+        }
+        self.defaults = {name: field.default for name, field in self._fields.items()} | defaults
+
+    def given(self, arguments: Sequence[str]) -> Values:
+        """The flags that `arguments` and their flag files set. `--help` prints and exits."""
+        if {"--help", "-h"} & set(arguments):
+            print(self.help())
+            sys.exit(0)
+        registry = flags.FlagValues()
+        for name, field in self._fields.items():
+            kind = (typing.get_args(field.type) or [field.type])[0]
+            _DEFINERS[kind](name, None, field.metadata["help"], flag_values=registry)
+        try:
+            _, *stray = registry(["agentrl", *arguments])
+        except (flags.Error, UnicodeError) as error:
+            message = str(error).removeprefix("ERROR:: ").rstrip(".")
+            raise UsageError(f"{message}. See `agentrl {self.command} --help`.") from None
+        if stray:
+            raise UsageError(f"{stray[0]!r} is no flag. Write --name=value.")
+        return {name: registry[name].value for name in self._fields if registry[name].present}
+
+    def parse(self, arguments: Sequence[str]) -> Values:
+        return self.defaults | self.given(arguments)
+
+    def help(self) -> str:
+        lines = [f"agentrl {self.command}: {COMMANDS[self.command]}", ""]
+        for name, field in self._fields.items():
+            default, choices = self.defaults[name], field.metadata["choices"]
+            lines.append(f"  --{name}" if default is None else f"  {_as_flag(name, default)}")
+            listed = f" One of {', '.join(choices)}." if choices else ""
+            lines.append(f"      {field.metadata['help']}{listed}")
+        return "\n".join(
+            [*lines, "  --flagfile", "      Reads more flags from a file, one per line."]
+        )
+
+
+def build(group: type[Group], values: Mapping[str, Any]) -> Group:
+    """One config from a command's values. It checks them. Fields without a flag keep defaults."""
+    return group(**{f.name: values[f.name] for f in dataclasses.fields(group) if f.name in values})
+
+
+def require(values: Mapping[str, Any], name: str) -> Any:
+    if not values[name]:
+        raise UsageError(f"--{name} is required.")
+    return values[name]
+
+
+def as_arguments(values: Mapping[str, Any]) -> list[str]:
+    return [_as_flag(name, value) for name, value in values.items() if value is not None]
+
+
+def _as_flag(name: str, value: Any) -> str:
+    return f"--{name}={str(value).lower() if isinstance(value, bool) else value}"

@@ -1,0 +1,42 @@
+"""The `agentrl` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from agentrl_jax import __version__
+from agentrl_jax.cli import process
+from agentrl_jax.errors import UsageError
+from agentrl_jax.runs.folder import to_json
+
+COMMANDS = {
+    "quickstart": "Warm-start a tiny model, train it with AT²PO and export it, all offline.",
+    "sft": "Supervised training, on conversations or on an environment's demonstrations.",
+    "train": "Reinforcement learning. Run it again on the same --run_dir to resume.",
+    "eval": "Score a model on tasks.",
+    "export": "Write a model as a Hugging Face folder.",
+    "bench": "Time the rollout and the update on a fixed workload.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Progress goes to stderr, and the result to stdout as JSON. A user's mistake exits with 2."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("--help", "-h", "help"):
+        lines = [f"  {name:12}{summary}" for name, summary in COMMANDS.items()]
+        print("usage: agentrl COMMAND [--help] [--flag=value ...]", "", *lines, sep="\n")
+        return
+    if command == "--version":
+        print(__version__)
+        return
+    try:
+        if command not in COMMANDS:
+            raise UsageError(f"{command!r} is no command. Use one of {', '.join(COMMANDS)}.")
+        process.prepare()
+        print(to_json(importlib.import_module(f"agentrl_jax.cli.{command}").run(rest)))
+    except UsageError as error:
+        print(f"agentrl: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("agentrl: interrupted.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,49 @@
+"""Settings of the whole process, which only a command may change."""
+
+import ctypes
+import functools
+import logging
+import mmap
+import os
+import platform
+import sys
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+@functools.cache
+def prepare() -> None:
+    """Call it before JAX starts its threads."""
+    handler = logging.StreamHandler(_Stderr())
+    logger = logging.getLogger("agentrl_jax")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's chatter.
+    if platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory()
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is now. A progress bar replaces it while it is shown."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+
+def _keep_freed_memory() -> None:
+    """Makes malloc reuse one heap of huge pages.
+
+    XLA's CPU back end allocates its buffers anew on every call. By default each comes fresh from
+    the kernel, and the page faults can cost as much as the arithmetic.
+    """
+    libc = ctypes.CDLL(None)
+    for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_ARENA_MAX, 1)):
+        libc.mallopt(setting, value)
+    # Grow the heap once, to mark it. Untouched, it takes no memory.
+    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 3 // 4
+    libc.malloc.restype = ctypes.c_void_p
+    if heap := libc.malloc(ctypes.c_size_t(size)):
+        start = ctypes.c_void_p(heap - heap % mmap.PAGESIZE)
+        libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(heap))

@@ -1,0 +1,96 @@
+"""What `train` and `sft` share: flags that persist in a run folder, and running the loop."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, require
+from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.progress import progress
+from agentrl_jax.cli.tasks import TaskOptions
+from agentrl_jax.envs.episode import Rules
+from agentrl_jax.errors import UsageError
+from agentrl_jax.replicas import Replicas
+from agentrl_jax.rollout.engine import EngineOptions
+from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.training import loop
+from agentrl_jax.training.evaluation import Evaluator
+from agentrl_jax.training.policy import Policy, open_policy
+
+# These do not change what a run learns, beyond rounding, so they may differ when it resumes.
+_ADJUSTABLE = {
+    *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
+    *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
+    *("tool_timeout", "tool_workers", "deterministic"),
+}
+_PATHS = ("model", "train_data", "eval_data", "corpus")
+
+
+def resolve(
+    flags: Flags, arguments: Sequence[str], preset: Callable[[Values], Values] = lambda _: {}
+) -> tuple[Values, RunFolder]:
+    """A flag is as given, else as the run recorded it, else as the preset says, else its default."""
+    given = flags.given(arguments)
+    given |= {name: _absolute(given[name]) for name in _PATHS if given.get(name)}
+    if "://" in require(flags.defaults | given, "run_dir"):
+        raise UsageError(f"--run_dir={given['run_dir']}: it must be a local folder.")
+    run = RunFolder(given["run_dir"])
+    run.check_usable(flags.command)
+    # A run that saved nothing has nothing to stay true to, so a whole command starts it afresh.
+    resumes = bool(run.saved_steps()) or ("model" not in given and run.flags.exists())
+    recorded = flags.given([f"--flagfile={run.flags}"]) if resumes else {}
+    values = flags.defaults | preset(recorded | given) | recorded | given
+    if resumes:
+        before = flags.defaults | recorded
+        if changed := [n for n in given if n not in _ADJUSTABLE and given[n] != before[n]]:
+            changes = ", ".join(f"--{n} was {before[n]} and is now {given[n]}" for n in changed)
+            raise UsageError(
+                f"{run.path} holds a run with other settings: {changes}. Undo that to resume it, "
+                f"or start from its weights with --model={run.path} and a new --run_dir."
+            )
+    require(values, "model")
+    values["dtype"] = build(ModelOptions, values).compute_dtype
+    return values | {"run_dir": str(run.path)}, run
+
+
+def starting_policy(values: Values, run: RunFolder) -> Policy:
+    """A run with a checkpoint no longer needs the model that it began with."""
+    return open_policy(str(run.path) if run.saved_steps() else values["model"])
+
+
+def run_steps(
+    flags: Flags,
+    values: Values,
+    run: RunFolder,
+    trainer: loop.Trainer,
+    policy: Policy,
+    replicas: Replicas,
+    rules: Rules | None,
+) -> dict[str, Any]:
+    """Trains up to `--steps`, and returns the last step's metrics."""
+    options, evaluator = build(loop.RunOptions, values), None
+    if options.eval_every:
+        if not rules:
+            raise UsageError("--eval_every needs an --env.")
+        tasks, engine = build(TaskOptions, values).evaluation_tasks(), build(EngineOptions, values)
+        greedy = Sampling(temperature=0)
+        evaluator = Evaluator(
+            policy.config, values["dtype"], replicas, rules, tasks, greedy, engine
+        )
+    elif values["eval_data"]:
+        raise UsageError(
+            "--eval_data is read only with --eval_every=N. Set it, or remove the data."
+        )
+    run.begin(flags.command, "".join(f"{flag}\n" for flag in as_arguments(values)))
+    with progress(flags.command, options.steps, max(run.saved_steps(), default=0)) as advance:
+        for record in loop.train(trainer, policy, run, options, evaluator):
+            advance(record)
+    last = {"step": run.saved_steps()[-1], "run_dir": str(run.path)}
+    return last | next(iter(run.read_metrics()[-1:]), {})
+
+
+def _absolute(names: str) -> str:
+    """Makes those of comma-separated names absolute that are files, so a run resumes anywhere."""
+    paths = [(name, Path(name.strip()).expanduser()) for name in names.split(",")]
+    return ",".join(str(path.resolve()) if name and path.exists() else name for name, path in paths)

@@ -1,0 +1,1 @@
+"""Named presets, and the functions that their settings choose."""

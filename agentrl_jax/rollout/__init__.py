@@ -1,0 +1,1 @@
+"""Compiled prefill and decode, and the host loop that grows trees with them."""

@@ -1,0 +1,223 @@
+"""The host loop that grows trees. It is the only impure part of a rollout."""
+
+import collections
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agentrl_jax import hardware
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.episode import Rules
+from agentrl_jax.envs.executor import Executor
+from agentrl_jax.errors import UsageError
+from agentrl_jax.methods.method import Growth
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.paged_attention import PAGE
+from agentrl_jax.options import Options, option
+from agentrl_jax.replicas import Replicas, stack
+from agentrl_jax.rollout.growing import GrowingTree, Rollout
+from agentrl_jax.rollout.pool import Pool
+from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.tree.turns import Turns
+
+_PREFILL_SIZES = (4, 16, 64)  # Slots per call. Each size is one compiled program.
+_FEWEST_DECODE_SLOTS = 16
+_TREES_PER_BRANCHING = 8
+_KV_SHARE_OF_MEMORY = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineOptions(Options):
+    decode_slots: int = option(64, "Paths that each replica decodes at once.", low=1)
+    kv_tokens: int | None = option(
+        None, "Size of each replica's KV pool. Unset: up to a fifth of its memory.", low=1
+    )
+    tool_timeout: float = option(60.0, "Seconds that a tool or scorer may take.", low=0.001)
+    tool_workers: int = option(64, "Tool and scorer calls that may run at once.", low=1)
+    deterministic: bool = option(False, "Wait for all tools, so that runs repeat bit for bit.")
+
+
+class Engine:
+    """Grows one tree per task. `most_trees` is the most tasks that a call will bring."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: str,
+        replicas: Replicas,
+        rules: Rules,
+        growth: Growth,
+        sampling: Sampling,
+        options: EngineOptions,
+        most_trees: int,
+    ):
+        self.replicas, self.rules, self.growth, self.options = replicas, rules, growth, options
+        # Every turn, and the prompt, may leave a page partly empty.
+        per_path = rules.context // PAGE + rules.depth + 1
+        per_response = rules.longest_response // PAGE + rules.depth
+        per_tree = rules.longest_prompt // PAGE + 1 + growth.paths * per_response
+        trees = min(-(-most_trees // replicas.count), 2 * options.decode_slots)
+        self.pages = _pool_pages(config, dtype, options.kv_tokens, per_tree, trees)
+        stops = rules.stop_table(config.vocab_size)
+        self.sampler = Sampler(
+            config, dtype, sampling, stops, replicas, pages=self.pages, pages_per_path=per_path
+        )
+        self.pick = jax.jit(jax.vmap(functools.partial(_pick, growth), (None, 0, 0)))
+
+    def grow(
+        self,
+        params: Params,
+        tasks: Sequence[Task],
+        key: np.ndarray,
+        *,
+        training: bool,
+        on_tree: Callable[[], None] = lambda: None,
+    ) -> tuple[list[Rollout], collections.Counter[str]]:
+        """Returns a rollout per task, in order, and counts of events and tokens.
+
+        Args:
+          params: the policy, shared over the replicas.
+          tasks: their prompts fit the rules' limit.
+          key: from `step_key`.
+          training: passed to the scorer.
+          on_tree: called whenever a tree is finished.
+        """
+        options = self.options
+        with Executor(workers=options.tool_workers, timeout=options.tool_timeout) as executor:
+            self.sampler.load(params)
+            try:
+                return _Loop(self, executor, tasks, key, training, on_tree).run()
+            finally:
+                self.sampler.unload()
+
+
+def step_key(seed: int, step: int) -> np.ndarray:
+    """The raw JAX key for one step's rollouts."""
+    return np.random.SeedSequence([seed, step]).generate_state(2)
+
+
+class _Loop:
+    """The state of one call of `Engine.grow`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        executor: Executor,
+        tasks: Sequence[Task],
+        key: np.ndarray,
+        training: bool,
+        on_tree: Callable[[], None],
+    ):
+        self.engine, self.executor, self.key, self.on_tree = engine, executor, key, on_tree
+        self.counts = collections.Counter[str]()
+        self.pools = [Pool(engine.pages, self.on_eviction) for _ in range(engine.replicas.count)]
+        self.evicted: list[tuple[int, GrowingTree]] = []  # A heap, oldest first.
+        self.finished: dict[int, Rollout] = {}
+        self.total = len(tasks)
+        start = functools.partial(
+            GrowingTree, training=training, submit=executor.submit, counts=self.counts
+        )
+        self.unstarted = (start(i, t, engine.rules, engine.growth) for i, t in enumerate(tasks))
+
+    def run(self) -> tuple[list[Rollout], collections.Counter[str]]:
+        while len(self.finished) < self.total:
+            self.admit()
+            evictions = self.counts["evictions"]
+            busy = self.prefill() or self.decode() or self.counts["evictions"] > evictions
+            self.take_outcomes(wait=not busy)
+            self.branch_or_finish()
+        return [self.finished[i] for i in range(self.total)], self.counts
+
+    def on_eviction(self, tree: GrowingTree) -> None:
+        self.counts["evictions"] += 1
+        heapq.heappush(self.evicted, (tree.number, tree))
+
+    def admit(self) -> None:
+        slots = self.engine.options.decode_slots
+        while roomy := [pool for pool in self.pools if pool.has_room(slots)]:
+            tree = heapq.heappop(self.evicted)[1] if self.evicted else next(self.unstarted, None)
+            if not tree:
+                return
+            min(roomy, key=lambda pool: len(pool.trees)).trees.append(tree)
+
+    def prefill(self) -> bool:
+        work = [list(itertools.islice(p.prefill_work(), _PREFILL_SIZES[-1])) for p in self.pools]
+        if not (wanted := max(map(len, work))):
+            return False
+        size = max((n for n in _PREFILL_SIZES if n <= 1.5 * wanted), default=_PREFILL_SIZES[0])
+        work = [pool.reserve(slots[:size]) for pool, slots in zip(self.pools, work, strict=True)]
+        self.engine.sampler.prefill(work, size)
+        self.counts["prefilled_tokens"] += sum(s.end - s.start for slots in work for s in slots)
+        return True
+
+    def decode(self) -> bool:
+        most = self.engine.options.decode_slots
+        work = [p.reserve(list(itertools.islice(p.decode_work(), most))) for p in self.pools]
+        if not (wanted := max(map(len, work))):
+            return False
+        size = min(max(1 << (wanted - 1).bit_length(), _FEWEST_DECODE_SLOTS), most)
+        results = self.engine.sampler.decode(work, size, self.key)
+        for pool, slots, sampled in zip(self.pools, work, results, strict=True):
+            for slot, (tokens, logprobs, stop_state) in zip(slots, sampled, strict=True):
+                pool.trim(slot.tree, slot.turn)
+                slot.tree.add_sampled(slot.turn, tokens, logprobs, stop_state)
+                self.counts["sampled_tokens"] += len(tokens)
+        return True
+
+    def take_outcomes(self, *, wait: bool) -> None:
+        while True:
+            for (tree, turn), outcomes in self.executor.collect(wait=wait):
+                scored = turn.episode.end is not None
+                tree.add_outcomes(turn, outcomes)
+                for pool in self.pools:
+                    if scored and tree in pool.trees:
+                        pool.release_path(tree, turn)
+            if not (self.engine.options.deterministic and self.executor.pending):
+                return
+            wait = True
+
+    def branch_or_finish(self) -> None:
+        ready = [(pool, tree) for pool in self.pools for tree in pool.trees if not tree.open]
+        for pool, tree in ready:
+            if not tree.rounds_left:
+                pool.remove(tree)
+                self.finished[tree.number] = tree.freeze()
+                self.on_tree()
+        growing = [tree for _, tree in ready if tree.rounds_left]
+        for i in range(0, len(growing), _TREES_PER_BRANCHING):
+            trees = growing[i : i + _TREES_PER_BRANCHING]
+            inputs = [(t.freeze().tree.turns, np.int32([t.number, t.rounds_left])) for t in trees]
+            inputs += inputs[:1] * (_TREES_PER_BRANCHING - len(trees))
+            picks = np.asarray(self.engine.pick(self.key, *stack(inputs)))
+            for tree, own in zip(trees, picks.tolist(), strict=False):
+                tree.branch(own)
+
+
+def _pick(growth: Growth, key: jax.Array, turns: Turns, stream: jax.Array) -> jax.Array:
+    # Tokens fold in the task and then a node. The root samples nothing, so its stream is free.
+    for number in (stream[0], 0, stream[1]):
+        key = jax.random.fold_in(key, number)
+    return growth.branching(turns, key, count=growth.branches)
+
+
+def _pool_pages(
+    config: ModelConfig, dtype: str, kv_tokens: int | None, per_tree: int, trees: int
+) -> int:
+    if kv_tokens is None:
+        numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * PAGE
+        affordable = _KV_SHARE_OF_MEMORY * hardware.device_memory() / jnp.dtype(dtype).itemsize
+        return max(per_tree, min(trees * per_tree, int(affordable / numbers)))
+    if kv_tokens < per_tree * PAGE:
+        raise UsageError(
+            f"--kv_tokens={kv_tokens} cannot hold the largest tree that the limits allow. "
+            f"Raise it to {per_tree * PAGE}, or lower --max_response_tokens."
+        )
+    return kv_tokens // PAGE

@@ -1,0 +1,127 @@
+"""Runs the compiled programs on slots: builds their arrays, and reads their results back."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from agentrl_jax.models import decoder
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.paged_attention import (
+    NEVER,
+    NO_POSITION,
+    PAGE,
+    PAGES_PER_BLOCK,
+    PageTables,
+    empty_cache,
+)
+from agentrl_jax.replicas import Replicas, stack, unstack
+from agentrl_jax.rollout import programs
+from agentrl_jax.rollout.pool import Slot
+from agentrl_jax.rollout.sampling import Sampling
+
+
+class Sampler:
+    """Holds the sampling weights and the cache from `load` until `unload`.
+
+    `prefill` and `decode` take a list of slots per replica, each padded to `size`.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: str,
+        sampling: Sampling,
+        stop_table: np.ndarray,
+        replicas: Replicas,
+        *,
+        pages: int,
+        pages_per_path: int,
+    ):
+        self._hidden_size = config.hidden_size
+        self._entries = -(-pages_per_path // PAGES_PER_BLOCK) * PAGES_PER_BLOCK
+        self._stop_table = replicas.share(stop_table)
+        bind = functools.partial
+        self._convert = replicas.compile(
+            bind(decoder.sampling_weights, dtype=dtype), shared=1, shared_result=True
+        )
+        self._empty_cache = bind(
+            replicas.compile(bind(_empty_cache, config, pages, dtype), shared=0),
+            np.zeros(replicas.count),
+        )
+        self._prefill = replicas.compile(
+            bind(programs.prefill, config=config, dtype=dtype), shared=1, donate=[1]
+        )
+        self._decode = replicas.compile(
+            bind(programs.decode, config=config, dtype=dtype, sampling=sampling),
+            shared=3,
+            donate=[3],
+        )
+        self._weights: Any = None
+        self._cache: Any = None
+
+    def load(self, params: decoder.Params) -> None:
+        self._weights, self._cache = self._convert(params), self._empty_cache()
+
+    def unload(self) -> None:
+        self._weights = self._cache = None
+
+    def prefill(self, work: Sequence[Sequence[Slot]], size: int) -> None:
+        """Caches the slots' tokens."""
+        arrays = stack([self._prefill_slots(slots, size) for slots in work])
+        self._cache, hidden = self._prefill(self._weights, self._cache, arrays)
+        for slots, states in zip(work, unstack(hidden), strict=True):
+            for slot, state in zip(slots, states, strict=False):
+                slot.turn.cached, slot.turn.hidden = slot.end, state.copy()
+
+    def decode(
+        self, work: Sequence[Sequence[Slot]], size: int, key: jax.Array
+    ) -> list[list[tuple[list[int], list[float], int]]]:
+        """Returns each slot's new tokens, which are cached, their log-probs and its stop state."""
+        arrays = stack([self._decode_slots(slots, size) for slots in work])
+        self._cache, outs = self._decode(self._weights, self._stop_table, key, self._cache, arrays)
+        results = []
+        for slots, out in zip(work, unstack(outs), strict=True):
+            results.append(sampled := [])
+            for slot, tokens, logprobs, count, hidden, state in zip(slots, *out, strict=False):
+                if not np.isfinite(logprobs[:count]).all():
+                    raise FloatingPointError("The model's logits are not finite.")
+                slot.turn.cached, slot.turn.hidden = slot.start + int(count), hidden.copy()
+                sampled.append((tokens[:count].tolist(), logprobs[:count].tolist(), int(state)))
+        return results
+
+    def _prefill_slots(self, slots: Sequence[Slot], size: int) -> programs.PrefillSlots:
+        tokens = np.zeros((size, programs.PREFILL_CHUNK), np.int32)
+        positions = np.full_like(tokens, NO_POSITION)
+        for i, (_, turn, start, end) in enumerate(slots):
+            tokens[i, : end - start] = turn.node.tokens[start:end]
+            positions[i, : end - start] = range(turn.position + start, turn.position + end)
+        return programs.PrefillSlots(tokens, positions, self._tables(slots, size))
+
+    def _decode_slots(self, slots: Sequence[Slot], size: int) -> programs.DecodeSlots:
+        hidden = np.zeros((size, self._hidden_size), np.float32)
+        numbers = np.zeros((size, 5), np.int32)
+        for i, (tree, turn, start, end) in enumerate(slots):
+            hidden[i] = turn.hidden if start or not turn.parent else turn.parent.hidden
+            numbers[i] = turn.position + start, end - start, turn.stop_state, tree.number, turn.id
+        position, budget, stop_state = numbers.T[:3]
+        tables = self._tables(slots, size)
+        return programs.DecodeSlots(hidden, position, budget, stop_state, numbers[:, 3:], tables)
+
+    def _tables(self, slots: Sequence[Slot], size: int) -> PageTables:
+        pages = np.zeros((size, self._entries), np.int32)
+        starts = np.full((size, self._entries + 1), NEVER, np.int32)
+        for i, slot in enumerate(slots):
+            own_pages, own_starts = list[int](), list[int]()
+            for turn in slot.turn.lineage():
+                own_pages += turn.pages
+                own_starts += range(turn.position, turn.position + PAGE * len(turn.pages), PAGE)
+            pages[i, : len(own_pages)], starts[i, : len(own_pages)] = own_pages, own_starts
+        return PageTables(pages, starts)
+
+
+def _empty_cache(config: ModelConfig, pages: int, dtype: str, replica: jax.Array) -> Any:
+    del replica  # `jax.pmap` needs an argument to map over.
+    return empty_cache(config, pages, dtype)

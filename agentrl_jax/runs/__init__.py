@@ -1,0 +1,1 @@
+"""A run folder's flags, metrics and trees. No JAX."""

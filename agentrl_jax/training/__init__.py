@@ -1,0 +1,1 @@
+"""The update, the training loops, evaluation and checkpoints."""

@@ -1,0 +1,87 @@
+"""Summaries of rollouts: a step's metrics, and trees as text."""
+
+import collections
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.envs.episode import EVENTS, End
+from agentrl_jax.rollout.growing import Rollout
+from agentrl_jax.text.tokenizer import Tokenizer
+from agentrl_jax.training.updater import Example
+from agentrl_jax.tree.turns import ROOT
+
+_TOTALS = (*EVENTS, "sampled_tokens", "prefilled_tokens", "evictions")
+
+
+def mean(values: Iterable[float]) -> float:
+    """NaN, which is recorded as null, if there are no values."""
+    values = list(values)
+    return statistics.fmean(values) if values else float("nan")
+
+
+def rollout_metrics(
+    rollouts: Sequence[Rollout], counts: collections.Counter[str]
+) -> dict[str, Any]:
+    """Means over paths or trees, and totals of events. `docs/runs.md` defines each."""
+    scores = [score for rollout in rollouts for score in rollout.scores.values()]
+    episodes = [episode for rollout in rollouts for episode in rollout.episodes.values()]
+    surprise = -sum(float(rollout.tree.logprobs.sum()) for rollout in rollouts)
+    return {
+        "reward": mean(score.reward for score in scores),
+        "em": mean(score.em for score in scores),
+        "f1": mean(score.f1 for score in scores),
+        "format_failures": mean(not score.well_formed for score in scores),
+        "entropy": surprise / max(counts["sampled_tokens"], 1),
+        "equal_reward_trees": mean(
+            len({score.reward for score in rollout.scores.values()}) <= 1 for rollout in rollouts
+        ),
+        "calls_per_path": mean(episode.calls for episode in episodes),
+        "response_tokens": mean(episode.response_tokens for episode in episodes),
+        **{f"end_{end}": mean(episode.end == end for episode in episodes) for end in End},
+        **{name: counts[name] for name in _TOTALS},
+        "scorer_failures": len(episodes) - len(scores),
+    }
+
+
+def advantage_size(examples: Sequence[Example]) -> float:
+    """The mean absolute advantage over the turns of all rows."""
+    return mean(
+        abs(float(credit.turn_advantage[node] + credit.row_advantage[leaf]))
+        for tree, credit in examples
+        for leaf in tree.leaves
+        for node in tree.paths[leaf][1:]
+        if credit
+    )
+
+
+def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A trained tree as JSON. Each node's text is split into sampled and given parts."""
+    tree, credit = example
+    assert credit is not None
+    nodes = []
+    for node in tree.paths:
+        tokens, sampled = tree.tokens[tree.span(node)], tree.sampled[tree.span(node)]
+        cuts = np.flatnonzero(np.diff(sampled)) + 1
+        parts = [
+            {"sampled": bool(flags[0]), "text": tokenizer.decode(ids.tolist(), special=True)}
+            for ids, flags in zip(np.split(tokens, cuts), np.split(sampled, cuts), strict=True)
+            if len(ids)
+        ]
+        episode = rollout.episodes.get(node)
+        nodes.append(
+            {
+                "id": node,
+                "parent": None if node == ROOT else int(tree.parent[node]),
+                "parts": parts,
+                "entropy": float(tree.entropy[node]),
+                "value": float(credit.value[node]),
+                "advantage": float(credit.turn_advantage[node] + credit.row_advantage[node]),
+                "reward": float(tree.reward[node]) if node in tree.leaves else None,
+                "end": episode.end if episode else None,
+            }
+        )
+    task = rollout.task
+    return {"question": task.question, "answers": list(task.answers), "nodes": nodes}

@@ -1,0 +1,68 @@
+"""An untrained model for the `lookup` world, with a SentencePiece tokenizer trained on it."""
+
+import io
+import json
+import random
+from pathlib import Path
+
+import jax
+
+from agentrl_jax.envs.lookup import NAMES, POOLS, LookupEnv, lookup_task
+from agentrl_jax.models import huggingface
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import init_params
+
+_TAGS = ("think", "search", "result", "answer")
+_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'assistant' %}{{ message.content + eos_token }}"
+    "{% else %}{{ bos_token + message.content }}{% endif %}"
+    "{% endfor %}"
+)
+
+
+def write_tiny_policy(folder: Path, seed: int) -> None:
+    """Writes a Hugging Face folder with a decoder of two layers, 64 wide."""
+    import sentencepiece
+
+    # Names and tags are one token each, so that copying a name is one step.
+    words = [*NAMES, *POOLS, "\\boxed{", *(f"<{end}{tag}>" for tag in _TAGS for end in ("", "/"))]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(_transcript(f"tokenizer/{i}") for i in range(200)),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=128,
+        hard_vocab_limit=False,
+        user_defined_symbols=[*words, "\n"],
+        normalization_rule_name="identity",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    config = ModelConfig(
+        vocab_size=tokenizer.get_piece_size(),
+        hidden_size=64,
+        intermediate_size=192,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        head_dim=16,
+        max_position_embeddings=160,
+        tie_word_embeddings=True,
+    )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "tokenizer_config.json").write_text(json.dumps(special, indent=2) + "\n")
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    huggingface.write_config(folder, config, [tokenizer.eos_id()], "float32")
+    huggingface.write_weights(folder, init_params(config, jax.random.key(seed)), "float32")
+
+
+def _transcript(world: str) -> str:
+    env, task = LookupEnv(), lookup_task(world)
+    text, search = task.question, env.tools(task)["search"]
+    for words, call in env.script(task, random.Random(world)):
+        text += words + (f"{env.protocol.write(call)} {search(**call.arguments)}" if call else "")
+    return f"{text} {search('')}"

@@ -1,0 +1,154 @@
+"""The bodies of an update: pure functions for one replica, on packed trees."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from agentrl_jax.estimators import kl_penalty
+from agentrl_jax.estimators.rows import UNTRAINED
+from agentrl_jax.methods.method import Objective
+from agentrl_jax.models import decoder
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.logprobs import token_logprobs
+from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.replicas import AXIS
+from agentrl_jax.tree.packing import Packed
+
+
+class TrainState(NamedTuple):
+    """Float32 weights, Adam's state, and the frozen weights of the KL penalty if there is one."""
+
+    params: Params
+    optimizer: optax.OptState
+    reference: Params | None = None
+
+
+class RowInputs(NamedTuple):
+    """[R, W] arrays for the loss, in the order of `Packed.rows`."""
+
+    advantages: Any
+    turn_ids: Any
+    weights: Any
+    sampler_logprobs: Any
+
+
+class Baselines(NamedTuple):
+    """[L] log-probabilities of the targets under other weights.
+
+    Attributes:
+      old: under the sampling policy.
+      on_policy: [] True while that is still the current policy. `old` is then not read.
+      reference: under the frozen weights; read only with a KL penalty.
+    """
+
+    old: Any
+    on_policy: Any
+    reference: Any
+
+
+class Totals(NamedTuple):
+    """Sums over micro-batches and replicas. The last three are sums over the trained tokens."""
+
+    gradient: Params
+    loss: jax.Array
+    kl: jax.Array
+    clipped: jax.Array
+    drift: jax.Array
+    gap: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """How the trainer runs the model. Longer sequences than `keep_tokens` recompute each layer."""
+
+    config: ModelConfig
+    dtype: str
+    temperature: float
+    keep_tokens: int
+
+
+def target_logprobs(forward: Forward, params: Params, packed: Packed) -> jax.Array:
+    """[L] log-probabilities of `packed.targets`."""
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
+        return tree_attention(q, k, v, jnp.asarray(packed.subtree_end), dtype=forward.dtype), cache
+
+    tokens, positions = jnp.asarray(packed.tokens), jnp.asarray(packed.positions)
+    hidden = decoder.forward(
+        forward.config,
+        params,
+        tokens,
+        positions,
+        attend,
+        dtype=forward.dtype,
+        rematerialize=len(tokens) > forward.keep_tokens,
+    )
+    with jax.named_scope("logits"):
+        return token_logprobs(
+            hidden[packed.sources],
+            decoder.output_weights(params),
+            jnp.asarray(packed.targets),
+            jnp.asarray(packed.num_targets),
+            dtype=forward.dtype,
+            temperature=forward.temperature,
+        )
+
+
+def zero_totals(params: Params) -> Totals:
+    return Totals(jax.tree.map(jnp.zeros_like, params), *jnp.zeros(5))
+
+
+def accumulate(
+    forward: Forward,
+    objective: Objective,
+    params: Params,
+    totals: Totals,
+    packed: Packed,
+    rows: RowInputs,
+    baselines: Baselines,
+) -> Totals:
+    """Adds one micro-batch. The model runs on the trees and the loss on their rows."""
+    trained = rows.turn_ids != UNTRAINED
+
+    def loss_of(params: Params) -> tuple[jax.Array, tuple]:
+        by_target = target_logprobs(forward, params, packed)
+        old = jnp.where(baselines.on_policy, jax.lax.stop_gradient(by_target), baselines.old)
+        logprobs, old = by_target[packed.row_targets], old[packed.row_targets]
+        out = objective.loss(logprobs, old, rows.advantages, rows.turn_ids, rows.weights)
+        kl = jnp.zeros(())
+        if objective.kl_weight:
+            kl = kl_penalty(logprobs, baselines.reference[packed.row_targets], rows.weights)
+        gap = jnp.where(trained, jnp.abs(old - rows.sampler_logprobs), 0).sum()
+        sums = kl, out.clip_fraction * trained.sum(), out.approx_kl * trained.sum(), gap
+        return out.loss + objective.kl_weight * kl, sums
+
+    (loss, sums), gradient = jax.value_and_grad(loss_of, has_aux=True)(params)
+    return jax.tree.map(jnp.add, totals, jax.lax.psum(Totals(gradient, loss, *sums), AXIS))
+
+
+def apply(
+    params: Params,
+    optimizer: optax.OptState,
+    totals: Totals,
+    learning_rate: jax.Array,
+    *,
+    weight_decay: float,
+    max_grad_norm: float,
+) -> tuple[Params, optax.OptState, dict[str, jax.Array]]:
+    """One AdamW step on the clipped gradient. If anything is not finite, nothing changes."""
+    norm = optax.tree.norm(totals.gradient)
+    clipped = optax.tree.scale(jnp.minimum(1, max_grad_norm / norm), totals.gradient)
+    direction, moments = optax.scale_by_adam().update(clipped, optimizer)
+    moved = jax.tree.map(lambda w, d: w - learning_rate * (d + weight_decay * w), params, direction)
+    finite = jnp.isfinite(norm) & jnp.isfinite(totals.loss)
+    params, optimizer = optax.tree.where(finite, (moved, moments), (params, optimizer))
+    sums = {name: x for name, x in totals._asdict().items() if name != "gradient"}
+    return params, optimizer, sums | {"grad_norm": norm, "skipped": ~finite}
+
+
+def init_optimizer(params: Params) -> optax.OptState:
+    return optax.scale_by_adam().init(params)

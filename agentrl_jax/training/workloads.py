@@ -1,0 +1,74 @@
+"""Fixed amounts of work for benchmarks, played through the real engine."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.episode import End, Episode, Rules, Transition
+from agentrl_jax.envs.executor import Job
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.methods.method import PRESETS, MethodOptions
+from agentrl_jax.models.config import ModelConfig
+
+SMOLLM2_135M = ModelConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    head_dim=64,
+    max_position_embeddings=8192,
+    rope_theta=100000.0,
+    rms_norm_eps=1e-5,
+    tie_word_embeddings=True,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Per step: `prompts` trees, each path with exactly `new_tokens` sampled tokens."""
+
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+    method: MethodOptions
+
+
+WORKLOADS = {
+    "w1": Workload(2, 256, 64, MethodOptions(**PRESETS["grpo"] | {"chains": 8, "kl_weight": 0})),
+}
+
+
+class FixedRules(Rules):
+    """Random prompts, no stop token, and a reward that is a hash of the sampled tokens."""
+
+    def __init__(self, workload: Workload, vocab_size: int):
+        self._workload, self._vocab_size = workload, vocab_size
+        self.longest_prompt, self.longest_response = workload.prompt_tokens, workload.new_tokens
+        self.context, self.depth = self.longest_prompt + self.longest_response, 1
+
+    @staticmethod
+    def task(position: int) -> Task:
+        return Task(str(position), (), "bench")
+
+    def stop_table(self, vocab_size: int) -> np.ndarray:
+        return np.zeros((1, vocab_size), np.int32)
+
+    def start(self, task: Task) -> tuple[Episode, list[int]]:
+        rng = np.random.default_rng(int(task.question))
+        prompt = rng.integers(self._vocab_size, size=self.longest_prompt).tolist()
+        return Episode(task, len(prompt)), prompt
+
+    def budget(self, episode: Episode) -> int:
+        return self._workload.new_tokens
+
+    def after_segment(self, episode: Episode, tokens: Sequence[int], stopped: bool) -> Transition:
+        ended = Episode(episode.task, episode.prompt_tokens, len(tokens), response=str(tokens))
+        return Transition(dataclasses.replace(ended, end=End.FINISHED))
+
+    def scorer(self, episode: Episode, *, training: bool) -> Job:
+        return Job("The scorer", lambda: Score(zlib.crc32(episode.response.encode()) / 2**32))
