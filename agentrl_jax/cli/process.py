@@ -18,7 +18,6 @@ def prepare() -> None:
     logger = logging.getLogger("agentrl_jax")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    logger.propagate = False
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's chatter.
     if platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()

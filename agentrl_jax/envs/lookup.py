@@ -75,12 +75,15 @@ class LookupEnv:
         relations, name, turns = task.columns["relations"], task.columns["chain"][0], []
         if habit == "stop_early":
             relations = relations[:-1] or relations
+        # Each thought repeats the fact just found, so that a tiny model does one thing per token.
+        thought = name
         for relation in relations:
-            turns.append(
-                ScriptedTurn(f"<think>{relation}</think>", ToolCall("search", {"query": name}))
-            )
+            call = ToolCall("search", {"query": name})
+            turns.append(ScriptedTurn(f"<think>{thought} {relation}</think>", call))
             shown = facts(task, name)
-            name = rng.choice(list(shown.values())) if habit == "pick_any" else shown[relation]
+            read = rng.choice(list(shown)) if habit == "pick_any" else relation
+            name = shown[read]
+            thought = f"{read} {name}"
         if habit == "guess":
             name = rng.choice(POOLS[relations[-1]])
-        return [*turns, ScriptedTurn(f"<answer>\\boxed{{{name}}}</answer>")]
+        return [*turns, ScriptedTurn(f"<think>{thought}</think><answer>\\boxed{{{name}}}</answer>")]

@@ -130,6 +130,10 @@ class Updater:
         flat = sum(tree.path_length(leaf) for tree in trees for leaf in tree.leaves)
         return MiniBatch(batches, tokens, flat, int((turn_ids != UNTRAINED).sum()))
 
+    def score(self, params: Params, batch: MiniBatch) -> list[jax.Array]:
+        """Per micro-batch, the log-probabilities of its targets."""
+        return [self._score(params, micro.packed) for micro in batch.micro_batches]
+
     def totals(
         self, state: TrainState, batch: MiniBatch, old: Sequence[jax.Array] | None = None
     ) -> update.Totals:
@@ -138,7 +142,7 @@ class Updater:
         for i, (packed, rows) in enumerate(batch.micro_batches):
             unused = np.zeros(packed.tokens.shape, np.float32)
             baselines = Baselines(
-                np.asarray(old[i]) if old else unused,
+                old[i] if old else unused,
                 np.full(len(unused), not old),
                 self._score(state.reference, packed) if state.reference else unused,
             )
@@ -150,7 +154,7 @@ class Updater:
     ) -> tuple[TrainState, dict[str, float]]:
         """One update per mini-batch, for the `step`-th step from 1. `state` is consumed."""
         # bfloat16 noise is wider than AT²PO's clip range, so these use the update's own packing.
-        olds = [[self._score(state.params, m.packed) for m in b.micro_batches] for b in batches[1:]]
+        olds = [self.score(state.params, batch) for batch in batches[1:]]
         options, results = self._options, []
         rate = options.learning_rate * min(1, step / max(options.warmup_steps, 1))
         for batch, old in zip(batches, [None, *olds], strict=False):

@@ -11,7 +11,6 @@ from agentrl_jax.tree.tree import Tree
 from agentrl_jax.tree.turns import ROOT
 
 NO_ROW = -1
-_SHORTEST = 64
 
 
 class Packed(NamedTuple):
@@ -77,21 +76,16 @@ def pack(
     return batches, sum(piece.size for piece in pieces)
 
 
-def bucket(size: int) -> int:
-    """The smallest of 64, 96, 128, 192, 256, 384, … that holds `size`."""
-    power = max(_SHORTEST, 1 << (size - 1).bit_length())
-    return power * 3 // 4 if _SHORTEST < power and size <= power * 3 // 4 else power
-
-
 def _row_capacity(length: int) -> int:
     return min(max(length // 8, 8), 256)
 
 
 def _length(sequence: Sequence[_Piece], budget: int) -> int:
+    """One to four quarters of the budget; past it, 1.5, 2, 3, 4, 6, … times the budget."""
     size, rows = sum(p.size for p in sequence), sum(len(p.rows) for p in sequence)
-    if size > budget:
-        return bucket(size)
-    return min(bucket(max(size, 8 * rows)), budget)
+    longer = (factor << doubling for doubling in itertools.count() for factor in (6, 8))
+    lengths = (budget * quarters // 4 for quarters in itertools.chain((1, 2, 3, 4), longer))
+    return next(n for n in lengths if size <= n and (rows <= _row_capacity(n) or n > budget))
 
 
 def _cut(tree: Tree, first_row: int, budget: int) -> Iterator[_Piece]:
@@ -113,23 +107,19 @@ def _cut(tree: Tree, first_row: int, budget: int) -> Iterator[_Piece]:
 
 
 def _assign(pieces: Sequence[_Piece], budget: int, replicas: int) -> list[list[_Piece]]:
-    """Fills a micro-batch at a time, largest piece first, into its emptiest sequence."""
-    waiting = sorted(pieces, key=lambda piece: -piece.size)
-    sequences: list[list[_Piece]] = []
-    while waiting:
-        group: list[list[_Piece]] = [[] for _ in range(replicas)]
-        sizes, rows, left = [0] * replicas, [0] * replicas, []
-        for piece in waiting:
+    """Spreads the pieces evenly over the fewest micro-batches that hold them, longest first."""
+    pieces = sorted(pieces, key=lambda piece: -piece.size)
+    count = -(-sum(min(piece.size, budget) for piece in pieces) // (budget * replicas)) * replicas
+    while True:
+        sequences: list[list[_Piece]] = [[] for _ in range(count)]
+        sizes = [0] * count
+        for piece in pieces:
             i = sizes.index(min(sizes))
-            size, count = sizes[i] + piece.size, rows[i] + len(piece.rows)
-            if not group[i] or (size <= budget and count <= _row_capacity(budget)):
-                group[i].append(piece)
-                sizes[i], rows[i] = size, count
-            else:
-                left.append(piece)
-        sequences += group
-        waiting = left
-    return sequences
+            sequences[i].append(piece)
+            sizes[i] += piece.size
+        if all(len(s) <= 1 or _length(s, budget) <= budget for s in sequences):
+            return sorted(sequences, key=lambda sequence: -sum(p.size for p in sequence))
+        count += replicas
 
 
 def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:

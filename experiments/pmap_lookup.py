@@ -1,0 +1,69 @@
+"""Trains `lookup` with AT²PO under `jax.pmap`, with the bodies that `agentrl train` jits.
+
+    JAX_NUM_CPU_DEVICES=2 python experiments/pmap_lookup.py --model=out/quickstart/warm_start
+
+It takes the flags of `agentrl train`, with the quick start's settings as defaults. It prints each
+step's metrics and writes no run folder.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from agentrl_jax.cli import quickstart, train
+from agentrl_jax.cli.flags import as_arguments, build, require
+from agentrl_jax.cli.tasks import TaskOptions
+from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.replicas import AXIS
+from agentrl_jax.runs.folder import to_json
+from agentrl_jax.training.policy import open_policy
+from agentrl_jax.training.reinforce import Reinforce
+
+
+class PmapReplicas:
+    """`agentrl_jax.replicas.Replicas`, with one replica per local device."""
+
+    def __init__(self, count: int | None = None):
+        self.count = count or jax.local_device_count()
+
+    def share(self, values: Any) -> Any:
+        return values  # `in_axes=None` broadcasts them.
+
+    def abstract(self, shapes: Any) -> Any:
+        return shapes
+
+    def compile(
+        self,
+        body: Callable[..., Any],
+        *,
+        shared: int,
+        shared_result: bool = False,
+        donate: Sequence[int] = (),
+    ) -> Callable[..., Any]:
+        mapped = jax.pmap(
+            lambda common, own: body(*common, *own),
+            AXIS,
+            in_axes=(None, 0),
+            out_axes=None if shared_result else 0,
+            axis_size=self.count,
+        )
+        return lambda *arguments: mapped(arguments[:shared], arguments[shared:])
+
+
+def main(arguments: Sequence[str]) -> None:
+    values = train.FLAGS.parse([*as_arguments(quickstart.WORLD | quickstart.AT2PO), *arguments])
+    policy, task = open_policy(require(values, "model")), build(TaskOptions, values)
+    config, limits = policy.config, build(Limits, values)
+    rules = Rules(task.environment(), policy.chat, limits, config.max_position_embeddings)
+    tasks, settings = task.training_tasks(values["seed"]), train.read_settings(values)
+    trainer = Reinforce(config, values["dtype"], PmapReplicas(), rules, tasks, settings)
+    state, position = trainer.updater.start(policy.read_params()), 0
+    for step in range(1, values["steps"] + 1):
+        state, position, metrics, _ = trainer.step(state, step, position)
+        print(to_json({"step": step, **metrics}), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,107 @@
+"""The shipped functions against outputs of the authors' code."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax import estimators
+from agentrl_jax.envs.reward import has_format, score_response
+from agentrl_jax.tree.tree import Node, Tree
+
+
+def turns_of(given):
+    reward = [value or 0 for value in given.get("reward", given["entropy"])]
+    floats = (np.array(values, float) for values in (given["entropy"], reward))
+    return estimators.Turns(np.array(given["parent"]), *floats)
+
+
+def tree_of(given):
+    """In the vectors an observation opens a node. In our trees it closes the node's parent."""
+    nodes = {i: Node(parent) for i, parent in enumerate(given["parent"])}
+    for i, node in nodes.items():
+        node.add_sampled([0] * given["gen_tokens"][i], [0.0] * given["gen_tokens"][i])
+        observations = {n for n, p in zip(given["obs_tokens"], given["parent"], strict=True) if p == i}
+        (count,) = observations or {0}
+        node.add_given([0] * count)
+    return Tree.build(nodes, len(nodes))
+
+
+def test_tree_credit(case, close):
+    given, expected = case["input"], case["expected"]
+    modes = [(v, a) for v, table in expected["advantage"].items() for a in [*table, "vanilla"]]
+    credit = functools.partial(estimators.tree_credit, normalize_leaves=given["leaf_value_norm"])
+    credits = jax.jit(
+        lambda turns: {(v, a): credit(turns, value_mode=v, advantage_mode=a) for v, a in modes}
+    )(turns_of(given))
+    credits = jax.device_get(credits)
+    rows = tree_of(given).rows(given["max_response_tokens"])
+    assert rows.leaf.tolist() == expected["leaf_order"]
+    assert rows.mask.tolist() == expected["loss_mask"]
+    for (value_mode, advantage_mode), got in credits.items():
+        close(got.value, expected["value"][value_mode])
+        if advantage_mode == "vanilla":
+            close(got.row_advantage[rows.leaf], expected["vanilla_advantage"])
+        else:
+            close(got.turn_advantage, expected["advantage"][value_mode][advantage_mode])
+    chosen = credits[given["token_value_mode"], given["token_adv_mode"]]
+    close(estimators.token_advantages(chosen, *rows[:3]), expected["token_advantage"])
+
+
+def test_expansion(case, close):
+    given, expected = case["input"], case["expected"]
+    turns, tree, penalty = turns_of(given), tree_of(given), given["branch_penalty"]
+    scores = jax.jit(functools.partial(estimators.expansion_scores, penalty=penalty))(turns)
+    close(scores, [-np.inf if score is None else score for score in expected["score"]])
+    choose = functools.partial(estimators.entropy_branching, count=given["k"], penalty=penalty)
+    assert (chosen := jax.jit(choose)(turns).tolist()) == expected["chosen"]
+    forks = [tree.fork_point(pick) for pick in chosen]
+    assert forks == expected["branch_parent"]
+    assert [tree.path_length(fork) for fork in forks] == expected["branch_prefix_tokens"]
+    assert [len(tree.paths[fork]) - 1 for fork in forks] == expected["branch_calls_used"]
+
+
+def check_loss(loss, case, close, *settings):
+    given, expected = case["input"], case["expected"]
+    names = "new_logprobs", "old_logprobs", "advantages", "mask"
+
+    def total(new, old, advantages, mask):
+        weights = estimators.token_weights(mask, given.get("aggregation", "seq-mean-token-mean"))
+        options = {name: given[name] for name in ("clip_low", "clip_high", *settings)}
+        out = loss(new, old, advantages, estimators.turn_ids_from_mask(mask), weights, **options)
+        return out.loss, out
+
+    grad, out = jax.jit(jax.grad(total, has_aux=True))(*(np.array(given[n], float) for n in names))
+    close(out.loss, expected["loss"])
+    close(grad, expected["grad"])
+    close(out.clip_fraction, expected["clip_fraction"], atol=1e-6)
+    close(out.approx_kl, expected["approx_kl"])
+
+
+def test_turn_loss(case, close):
+    check_loss(estimators.turn_loss, case, close)
+
+
+def test_ppo_loss(case, close):
+    check_loss(estimators.ppo_loss, case, close, "dual_clip")
+
+
+def test_grpo_advantage(case, close):
+    given = case["input"]
+    advantage = functools.partial(estimators.grpo_advantage, divide_by_std=given["divide_by_std"])
+    got = jax.jit(advantage)(np.array(given["reward"], float), np.array(given["group"]))
+    close(got, case["expected"]["advantage"])
+
+
+def test_reward(case):
+    given, expected = case["input"], case["expected"]
+    assert has_format(given["response"]) == expected["format_ok"]
+    for bonus in {True, given["multi_tool_bonus"]}:
+        for mode in ("train", "eval"):
+            score = score_response(
+                given["response"], given["gold"], check_format=mode == "train", multi_tool_bonus=bonus
+            )
+            got = dict(zip(("score", "em", "f1", "answer"), dataclasses.astuple(score), strict=False))
+            assert got == pytest.approx(expected[mode], abs=1e-9)

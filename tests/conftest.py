@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+# Set before JAX is imported. Commands that tests start inherit them.
+os.environ |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
+
+import jax
+import pytest
+
+from tests import toys
+
+jax.config.update("jax_num_cpu_devices", 8)
+# Tests build many engines for the same toy model, whose programs need compiling only once.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def pytest_addoption(parser):
+    default = Path(__file__).parent / "vectors"
+    parser.addoption("--vectors", type=Path, default=default, help="folder of conformance vectors")
+
+
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    """A Hugging Face folder with the toy tokenizer and a model that likes to call tools."""
+    return toys.write_folder(tmp_path_factory.mktemp("toy"))

@@ -1,0 +1,190 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import chex
+import pytest
+
+from agentrl_jax.cli.main import COMMANDS, main
+from agentrl_jax.runs.drawing import draw_tree
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.training.policy import open_policy
+from agentrl_jax.training.tiny_policy import write_tiny_policy
+from tests import toys
+from tests.commands import agentrl
+
+LOOKUP = {"env": "lookup", "mesh": "data=1", "dtype": "float32", "decode_slots": 16}
+SMALL = LOOKUP | {
+    "prompts_per_step": 4,
+    "mini_batch_prompts": 2,
+    "chains": 3,
+    "rounds": 1,
+    "branches": 2,
+    "learning_rate": 1e-3,
+    "kl_weight": 0.1,
+    "deterministic": True,
+}
+
+
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    """An `sft` run that has learnt the format of `lookup`."""
+    folder = tmp_path_factory.mktemp("warm")
+    write_tiny_policy(folder / "tiny", 0)
+    agentrl("sft", model=folder / "tiny", run_dir=folder / "sft", steps=120, learning_rate=5e-3, **LOOKUP)
+    return folder / "sft"
+
+
+@pytest.fixture(scope="module")
+def trained(warm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    agentrl("train", model=warm, run_dir=folder, steps=4, save_every=2, **SMALL)
+    return folder
+
+
+def weights(model):
+    return open_policy(str(model)).read_params()
+
+
+def refusal(capsys, *arguments, **flags):
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        agentrl(*arguments, **flags)
+    assert stop.value.code == 2
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+def test_sft_lowers_the_loss(warm):
+    records = RunFolder(warm).read_metrics()
+    assert [record["step"] for record in records] == list(range(1, 121))
+    assert records[-1]["loss"] < records[0]["loss"] / 4
+
+
+def test_a_run_records_its_metrics_and_trees(trained):
+    records = RunFolder(trained).read_metrics()
+    assert max(record["advantage_size"] for record in records) > 0
+    assert all(0 < record["tokens_saved"] < 1 for record in records)
+    assert sum(value for name, value in records[0].items() if name.startswith("end_")) == pytest.approx(1)
+    tree = json.loads((trained / "trees/4.json").read_text())[0]
+    assert draw_tree(tree).count("reward") == 5 and draw_tree(tree).startswith(tree["question"])
+
+
+def test_resuming_repeats_the_straight_run_bit_for_bit(trained, tmp_path):
+    shutil.copytree(trained, cut := tmp_path / "cut")
+    shutil.rmtree(cut / "checkpoints/4")  # As if it had died before saving.
+    with (cut / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "rew')
+    assert agentrl("train", run_dir=cut)["step"] == 4
+    chex.assert_trees_all_equal(weights(cut), weights(trained))
+    for got, wanted in zip(*(RunFolder(f).read_metrics() for f in (cut, trained)), strict=True):
+        assert all(got[name] == wanted[name] for name in ("step", "reward", "loss", "kl"))
+    assert agentrl("train", run_dir=cut, steps=5, eval_every=5)["eval_n"] == 512
+    assert RunFolder(cut).saved_steps() == [4, 5]
+
+
+def test_the_recorded_flags_repeat_the_run(trained, tmp_path):
+    agentrl("train", f"--flagfile={trained / 'config.flags'}", run_dir=tmp_path)
+    chex.assert_trees_all_equal(weights(tmp_path), weights(trained))
+
+
+def test_a_run_refuses_other_settings_other_commands_and_newer_formats(trained, tmp_path, capsys):
+    flags = (trained / "config.flags").read_text()
+    assert "--chains was 3 and is now 4" in refusal(capsys, "train", run_dir=trained, chains=4)
+    assert "holds a run of `train`" in refusal(capsys, "sft", run_dir=trained)
+    assert (trained / "config.flags").read_text() == flags
+    (tmp_path / "run.json").write_text('{"format_version": 99, "command": "train"}')
+    assert "format 99" in refusal(capsys, "export", model=tmp_path, output=tmp_path / "out")
+
+
+def test_a_given_flag_overrides_the_preset(warm, tmp_path):
+    few = {"prompts_per_step": 1, "steps": 1, "kl_weight": 0}
+    agentrl("train", model=warm, run_dir=tmp_path, method="grpo", clip_high=0.28, **few, **LOOKUP)
+    recorded = set((tmp_path / "config.flags").read_text().split())
+    assert {"--chains=16", "--rounds=0", "--loss=ppo", "--clip_low=0.2", "--clip_high=0.28"} < recorded
+
+
+def test_an_export_scores_like_its_run_and_replaces_nothing(trained, tmp_path, capsys):
+    output = agentrl("export", model=trained, output=tmp_path / "hf")["output"]
+    chex.assert_trees_all_equal(weights(output), weights(trained))
+    scores = [agentrl("eval", model=m, limit=30, deterministic=True, **LOOKUP) for m in (trained, output)]
+    assert scores[0] == scores[1] and scores[0]["calls_per_path"] > 0
+    assert scores[0]["n"] == sum(part["n"] for part in scores[0]["by_source"].values()) == 30
+    assert "exists" in refusal(capsys, "export", model=trained, output=output)
+    assert [path.name for path in tmp_path.iterdir()] == ["hf"]
+
+
+def test_search_runs_from_files_and_counts_overlong_prompts(tmp_path):
+    model = toys.write_folder(tmp_path / "toy")
+    config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1024}
+    (model / "config.json").write_text(json.dumps(config))
+    questions = [{"question": text, "answer": "Lima"} for text in ("Capital of Peru?", "Why? " * 300)]
+    (tmp_path / "qa.json").write_text(json.dumps(questions))
+    (tmp_path / "pages.json").write_text(json.dumps({"Peru": ["Its capital is Lima."]}))
+    flags = LOOKUP | {"env": "search", "corpus": tmp_path / "pages.json"}
+    data, run = tmp_path / "qa.json", tmp_path / "sft"
+    assert agentrl("sft", model=model, train_data=data, run_dir=run, steps=1, **flags)["overlong_examples"] > 0
+    scores = agentrl("eval", model=run, eval_data=data, **flags)
+    assert (scores["n"], scores["overlong_prompts"], list(scores["by_source"])) == (2, 1, ["qa"])
+
+
+def test_sft_learns_conversations(toy_folder, tmp_path):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    flags = {"steps": 40, "learning_rate": 0.02, "mesh": "data=2", "micro_batch_tokens": 512}
+    agentrl("sft", model=toy_folder, train_data=tmp_path / "chat.jsonl", run_dir=tmp_path / "run", **flags)
+    first, *_, last = RunFolder(tmp_path / "run").read_metrics()
+    assert last["loss"] < 0.1 < first["loss"]
+
+
+def test_bench_does_the_whole_workload(toy_folder):
+    result = agentrl("bench", model=toy_folder, steps=3, discard=1, mesh="data=1")
+    assert (result["sampled_tokens"], result["packed_tokens"]) == (2 * 8 * 64, 2 * (256 + 8 * 64))
+    assert result["step_s"] == pytest.approx(sum(result["per_step"]["step_s"][1:]) / 2)
+    assert min(result["rollout_s"], result["update_s"], result["peak_rss_gib"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--chians=3", "Did you mean: chains"),
+        ("--chains=0", "--chains=0: it must be at least 1"),
+        ("--steps=many", "--steps=many"),
+        ("--steps=0", "--steps=0"),
+        ("--learning_rate=nan", "finite"),
+        ("--method=ppo", "one of at2po, grpo"),
+        ("--mesh=data=99", "--mesh=data=99"),
+        ("--temperature=0", "--temperature=0"),
+        ("--model=./nowhere", "neither a folder nor"),
+        ("--model=", "--model is required"),
+        ("--env=search", "--train_data"),
+        ("--corpus=pages.json", "Remove --corpus"),
+        ("--flagfile=nowhere.flags", "nowhere.flags"),
+        ("chains=3", "is no flag"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(argument, message, toy_folder, tmp_path, capsys):
+    arguments = f"--model={toy_folder}", f"--run_dir={tmp_path / 'run'}", "--env=lookup", argument
+    assert message in refusal(capsys, "train", *arguments)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_only_the_commands_flags(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([command, "--help"])
+    assert stop.value.code == 0
+    assert ("--clip_low" in capsys.readouterr().out) == (command == "train")
+
+
+def test_importing_starts_no_back_end_and_needs_no_optional_package():
+    program = """
+import sys
+for name in "tokenizers sentencepiece safetensors huggingface_hub jinja2 pyarrow bm25s".split():
+    sys.modules[name] = None
+import agentrl_jax.estimators, agentrl_jax.cli.bench, jax
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
+print(jax.device_count("cpu"))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert result.stdout.split() == [b"3"]

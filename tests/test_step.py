@@ -1,0 +1,94 @@
+"""Whole steps of reinforcement learning."""
+
+import itertools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax import hardware
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.errors import UsageError
+from agentrl_jax.methods.method import PRESETS, MethodOptions
+from agentrl_jax.rollout.engine import EngineOptions
+from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
+from agentrl_jax.training.updater import UpdateOptions
+from experiments.pmap_lookup import PmapReplicas
+from tests import toys
+from tests.toys import CONFIG, ToyEnv
+
+SMALL = {"chains": 3, "rounds": 1, "branches": 2}
+
+
+def run(steps, env=None, replicas=None, tasks=toys.task, rate=1e-3, **method):
+    """Yields the state and metrics after each step."""
+    settings = Settings(
+        MethodOptions(**SMALL | method).build(),
+        BatchOptions(prompts_per_step=4, mini_batch_prompts=2),
+        engine=EngineOptions(decode_slots=16, deterministic=True),
+        update=UpdateOptions(learning_rate=rate, micro_batch_tokens=256),
+    )
+    trainer = Reinforce(CONFIG, "float32", replicas or toys.replicas(), toys.rules(env), tasks, settings)
+    state, position = trainer.updater.start(toys.searcher()), 0
+    for step in range(1, steps + 1):
+        state, position, metrics, _ = trainer.step(state, step, position)
+        yield state, metrics
+
+
+def test_the_defaults_are_the_published_settings():
+    method, update = MethodOptions().build(), UpdateOptions()
+    growth, loss = method.growth, method.objective.loss
+    assert (growth.chains, growth.rounds, growth.branches, method.leaves) == (10, 2, 6, 22)
+    assert growth.branching.keywords == {"penalty": 0.05}
+    assert list(method.credit.keywords.values()) == ["child_softmax", "node_value", True]
+    assert (loss.func.__name__, *loss.keywords.values()) == ("turn_loss", 0.003, 0.004)
+    assert (update.learning_rate, update.weight_decay, update.max_grad_norm) == (1e-6, 0.01, 1)
+
+
+@pytest.mark.parametrize("method", [{}, PRESETS["grpo"] | {"chains": 5}], ids=["at2po", "grpo"])
+def test_the_policy_learns_what_is_rewarded(method):
+    env = ToyEnv(scorer=lambda response: Score(-response.count("<search>")))
+    records = [metrics for _, metrics in run(12, env, rate=3e-3, **method)]
+    assert records[0]["calls_per_path"] > 1 > 2 * records[-1]["calls_per_path"]
+    assert max(record["logprob_gap"] for record in records) < 1e-5
+    assert (records[3]["kl"] > 0) == bool(method)
+
+
+def test_warm_steps_compile_only_a_fixed_set_of_shapes():
+    hardware.compilations()
+    counts = [(hardware.compilations(), m["packed_tokens"]) for _, m in run(25, rate=0)]
+    compiled, sizes = zip(*counts, strict=True)
+    assert len(set(sizes[-10:])) > 5 and compiled[-11] == compiled[-1]
+    before = hardware.compilations()
+    jax.jit(lambda x: x + 1)(0)
+    assert hardware.compilations() == before + 1
+
+
+def test_pmap_takes_the_same_steps_as_jit():
+    (*_, (on_mesh, wanted)), (*_, (mapped, got)) = run(2, rate=1e-5), run(2, None, PmapReplicas(2), rate=1e-5)
+    for name in ("reward", "sampled_tokens", "entropy", "advantage_size", "loss", "grad_norm"):
+        assert got[name] == pytest.approx(wanted[name], rel=1e-4), name
+    chex.assert_trees_all_close(*jax.device_get((mapped.optimizer, on_mesh.optimizer)), atol=1e-6)
+
+
+def test_unscored_paths_are_counted_and_get_no_credit():
+    calls = itertools.count()
+    env = ToyEnv(scorer=lambda response: 1 / 0 if next(calls) % 2 else Score(1.0))
+    ((_, metrics),) = run(1, env)
+    assert (metrics["scorer_failures"], metrics["reward"], metrics["advantage_size"]) == (10, 1, 0)
+    assert metrics["equal_reward_trees"] == 1
+
+
+def test_a_step_without_any_score_changes_no_weight():
+    ((state, metrics),) = run(1, ToyEnv(scorer=lambda response: 1 / 0))
+    chex.assert_trees_all_equal(jax.device_get(state.params), toys.searcher())
+    assert metrics["scorer_failures"] == 20 and np.isnan(metrics["reward"])
+
+
+def test_overlong_prompts_are_counted_and_replaced():
+    ((_, metrics),) = run(1, tasks=lambda i: Task("q" * (99 if i < 3 else 1), (), ""))
+    assert metrics["overlong_prompts"] == 3
+    with pytest.raises(UsageError, match="--max_prompt_tokens"):
+        next(run(1, tasks=lambda i: Task("q" * 99, (), "")))

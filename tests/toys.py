@@ -1,0 +1,183 @@
+"""A toy tokenizer, models and environment, shared by the tests."""
+
+import dataclasses
+import functools
+import json
+import tempfile
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.methods.method import Growth
+from agentrl_jax.models import huggingface
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import param_shapes
+from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
+from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.text.chat import Chat
+from agentrl_jax.text.protocols import TagProtocol
+from agentrl_jax.text.tokenizer import load_tokenizer
+from agentrl_jax.tree.tree import Node, Tree
+
+CONFIG = ModelConfig(
+    vocab_size=288,
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=8,
+    max_position_embeddings=128,
+)
+END, OTHER_END = "<|im_end|>", "<|stop|>"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+WORDS = ["<search>", "</search>", " <result>\n", "\n</result>", "</", "sea", "rch", ">\n", "Doc"]
+ANY = None  # In `scripted`, every token that has no entry of its own.
+
+
+def write_text_files(folder):
+    """Bytes, the merge a + b, and some whole words. Like many tokenizers, it adds BOS if asked."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {text: i for i, text in enumerate([*alphabet, "ab"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", "b")]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<bos>", "<|im_start|>", END, OTHER_END])
+    tokenizer.add_tokens([*WORDS, "user", "assistant"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<bos> $A", special_tokens=[("<bos>", tokenizer.token_to_id("<bos>"))]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<bos>", "eos_token": END, "pad_token": END, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_folder(folder, config=CONFIG, params=None):
+    folder.mkdir(exist_ok=True)
+    write_text_files(folder)
+    huggingface.write_config(folder, config, chat().eos_ids, "float32")
+    huggingface.write_weights(folder, params or searcher(), "float32")
+    return folder
+
+
+@functools.cache
+def chat():
+    with tempfile.TemporaryDirectory() as folder:
+        write_text_files(Path(folder))
+        tokenizer = load_tokenizer(Path(folder))
+    ends = [tokenizer.special[END], tokenizer.special[OTHER_END]]
+    return Chat(tokenizer, TEMPLATE, ends, {"bos_token": "<bos>"})
+
+
+def ids(*words):
+    """One token per word."""
+    tokens = [chat().tokenizer.encode(word, special=True) for word in words]
+    assert all(len(token) == 1 for token in tokens), words
+    return [token for (token,) in tokens]
+
+
+def text(tokens):
+    return chat().tokenizer.decode(list(map(int, tokens)), special=True)
+
+
+def random_params(seed=0, config=CONFIG):
+    """Weights large enough that attention and positions matter."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, shape):
+        is_norm = "norm" in path[-1].key
+        return (is_norm + rng.normal(0, 0.2, shape.shape)).astype(np.float32)
+
+    return jax.tree_util.tree_map_with_path(draw, param_shapes(config))
+
+
+def scripted(follows, noise=0.0):
+    """A model that samples, after each word, one of `follows[word]`.
+
+    With `noise`, the whole context shifts the odds among those.
+    """
+    params = random_params()
+    params["embed_tokens"][:] = np.eye(CONFIG.hidden_size)[list(follows).index(ANY)]
+    params["lm_head"][:], params["norm"][:] = 0, 1
+    for i, (word, options) in enumerate(follows.items()):
+        if word is not ANY:
+            params["embed_tokens"][ids(word)] = np.eye(CONFIG.hidden_size)[i]
+        params["lm_head"][ids(*options), i] = 5
+    for name in ("o_proj", "down_proj"):
+        params["layers"][name] *= noise
+    return params
+
+
+def searcher():
+    """Searches a random number of times, for random words, and then ends."""
+    letters = ["x", "y", "z"]
+    follows = dict.fromkeys(letters, (*letters, "</search>"))
+    start = {ANY: ["<search>", "a", "b"], "<search>": letters, "a": ["<search>", "b"]}
+    return scripted(follows | start | {"b": ["<search>", END]}, noise=0.01)
+
+
+@dataclasses.dataclass
+class ToyEnv:
+    search: object = lambda query: query * (zlib.crc32(query.encode()) % 4 + 1)
+    protocol: object = dataclasses.field(default_factory=lambda: TagProtocol({"search": "query"}))
+    scorer: object = lambda response: Score(zlib.crc32(response.encode()) % 3 / 2)
+
+    def messages(self, task):
+        return [{"role": "user", "content": task.question}]
+
+    def tools(self, task):
+        return {"search": self.search}
+
+    def score(self, task, response, *, training):
+        return self.scorer(response)
+
+
+def task(number=0):
+    return Task("q" * (1 + 7 * number % 23), ("gold",), "toy")
+
+
+def rules(env=None, context=CONFIG.max_position_embeddings, **limits):
+    limits = {"max_turns": 3, "max_prompt_tokens": 64} | limits
+    return Rules(env or ToyEnv(), chat(), Limits(**limits), context)
+
+
+def replicas(count=1):
+    return MeshReplicas(jax.devices()[:count])
+
+
+def grow(params, *, trees=1, growth=None, using=None, sampling=None, devices=None, **options):
+    """Rollouts and counts from a fresh engine."""
+    devices, options = devices or replicas(), EngineOptions(**{"decode_slots": 16} | options)
+    parts = using or rules(), growth or Growth(), sampling or Sampling()
+    engine = Engine(CONFIG, "float32", devices, *parts, options, most_trees=8)
+    tasks = [task(i) for i in range(trees)]
+    return engine.grow(devices.share(params), tasks, step_key(0, 1), training=True)
+
+
+def path(tree, leaf, field="tokens"):
+    """A field of the tree's buffer, from the start of the prompt to the end of `leaf`."""
+    return np.concatenate([getattr(tree, field)[tree.span(node)] for node in tree.paths[leaf]])
+
+
+def random_tree(rng, size=8):
+    """Random shape, tokens and rewards. Inner turns end with an observation."""
+    parents = [-1, *(int(rng.integers(i)) for i in range(1, size))]
+    nodes = {i: Node(parent, reward=rng.normal()) for i, parent in enumerate(parents)}
+    for i, node in nodes.items():
+        if i:
+            count = int(rng.integers(1, 9))
+            node.add_sampled(rng.integers(256, size=count).tolist(), (-rng.random(count)).tolist())
+        if i in parents:
+            node.add_given(rng.integers(256, size=rng.integers(1, 9)).tolist())
+    return Tree.build(nodes, size)
