@@ -32,7 +32,14 @@ def warm(tmp_path_factory):
     """An `sft` run that has learnt the format of `lookup`."""
     folder = tmp_path_factory.mktemp("warm")
     write_tiny_policy(folder / "tiny", 0)
-    agentrl("sft", model=folder / "tiny", run_dir=folder / "sft", steps=120, learning_rate=5e-3, **LOOKUP)
+    agentrl(
+        "sft",
+        model=folder / "tiny",
+        run_dir=folder / "sft",
+        steps=120,
+        learning_rate=5e-3,
+        **LOOKUP,
+    )
     return folder / "sft"
 
 
@@ -65,7 +72,9 @@ def test_a_run_records_its_metrics_and_trees(trained):
     records = RunFolder(trained).read_metrics()
     assert max(record["advantage_size"] for record in records) > 0
     assert all(0 < record["tokens_saved"] < 1 for record in records)
-    assert sum(value for name, value in records[0].items() if name.startswith("end_")) == pytest.approx(1)
+    assert sum(
+        value for name, value in records[0].items() if name.startswith("end_")
+    ) == pytest.approx(1)
     tree = json.loads((trained / "trees/4.json").read_text())[0]
     assert draw_tree(tree).count("reward") == 5 and draw_tree(tree).startswith(tree["question"])
 
@@ -101,13 +110,21 @@ def test_a_given_flag_overrides_the_preset(warm, tmp_path):
     few = {"prompts_per_step": 1, "steps": 1, "kl_weight": 0}
     agentrl("train", model=warm, run_dir=tmp_path, method="grpo", clip_high=0.28, **few, **LOOKUP)
     recorded = set((tmp_path / "config.flags").read_text().split())
-    assert {"--chains=16", "--rounds=0", "--loss=ppo", "--clip_low=0.2", "--clip_high=0.28"} < recorded
+    assert {
+        "--chains=16",
+        "--rounds=0",
+        "--loss=ppo",
+        "--clip_low=0.2",
+        "--clip_high=0.28",
+    } < recorded
 
 
 def test_an_export_scores_like_its_run_and_replaces_nothing(trained, tmp_path, capsys):
     output = agentrl("export", model=trained, output=tmp_path / "hf")["output"]
     chex.assert_trees_all_equal(weights(output), weights(trained))
-    scores = [agentrl("eval", model=m, limit=30, deterministic=True, **LOOKUP) for m in (trained, output)]
+    scores = [
+        agentrl("eval", model=m, limit=30, deterministic=True, **LOOKUP) for m in (trained, output)
+    ]
     assert scores[0] == scores[1] and scores[0]["calls_per_path"] > 0
     assert scores[0]["n"] == sum(part["n"] for part in scores[0]["by_source"].values()) == 30
     assert "exists" in refusal(capsys, "export", model=trained, output=output)
@@ -118,12 +135,19 @@ def test_search_runs_from_files_and_counts_overlong_prompts(tmp_path):
     model = toys.write_folder(tmp_path / "toy")
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1024}
     (model / "config.json").write_text(json.dumps(config))
-    questions = [{"question": text, "answer": "Lima"} for text in ("Capital of Peru?", "Why? " * 300)]
+    questions = [
+        {"question": text, "answer": "Lima"} for text in ("Capital of Peru?", "Why? " * 300)
+    ]
     (tmp_path / "qa.json").write_text(json.dumps(questions))
     (tmp_path / "pages.json").write_text(json.dumps({"Peru": ["Its capital is Lima."]}))
     flags = LOOKUP | {"env": "search", "corpus": tmp_path / "pages.json"}
     data, run = tmp_path / "qa.json", tmp_path / "sft"
-    assert agentrl("sft", model=model, train_data=data, run_dir=run, steps=1, **flags)["overlong_examples"] > 0
+    assert (
+        agentrl("sft", model=model, train_data=data, run_dir=run, steps=1, **flags)[
+            "overlong_examples"
+        ]
+        > 0
+    )
     scores = agentrl("eval", model=run, eval_data=data, **flags)
     assert (scores["n"], scores["overlong_prompts"], list(scores["by_source"])) == (2, 1, ["qa"])
 
@@ -132,7 +156,13 @@ def test_sft_learns_conversations(toy_folder, tmp_path):
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
     flags = {"steps": 40, "learning_rate": 0.02, "mesh": "data=2", "micro_batch_tokens": 512}
-    agentrl("sft", model=toy_folder, train_data=tmp_path / "chat.jsonl", run_dir=tmp_path / "run", **flags)
+    agentrl(
+        "sft",
+        model=toy_folder,
+        train_data=tmp_path / "chat.jsonl",
+        run_dir=tmp_path / "run",
+        **flags,
+    )
     first, *_, last = RunFolder(tmp_path / "run").read_metrics()
     assert last["loss"] < 0.1 < first["loss"]
 
@@ -163,7 +193,9 @@ def test_bench_does_the_whole_workload(toy_folder):
         ("chains=3", "is no flag"),
     ],
 )
-def test_a_mistake_is_named_and_leaves_nothing_behind(argument, message, toy_folder, tmp_path, capsys):
+def test_a_mistake_is_named_and_leaves_nothing_behind(
+    argument, message, toy_folder, tmp_path, capsys
+):
     arguments = f"--model={toy_folder}", f"--run_dir={tmp_path / 'run'}", "--env=lookup", argument
     assert message in refusal(capsys, "train", *arguments)
     assert not (tmp_path / "run").exists()

@@ -47,7 +47,10 @@ def test_corpus_layouts(tmp_path):
     [
         (b"", "holds no records"),
         (b'{"question": "a"}\n{"question"\n', "line 2: not JSON"),
-        (b'{"question": "a"}\n{"query": "b"}\n', 'line 2: no text in a "question" column; it has query'),
+        (
+            b'{"question": "a"}\n{"query": "b"}\n',
+            'line 2: no text in a "question" column; it has query',
+        ),
         (b"[3]", "record 1: expected an object"),
         (b"\xff\xfe\x00", "UTF-8"),
     ],

@@ -18,7 +18,9 @@ def play(rules, *segments, episode=None):
     """Plays whole segments. Returns the last transition."""
     episode = episode or rules.start(Task("Where?", ("Paris",), "toy"))[0]
     for segment in segments:
-        step = rules.after_segment(episode, rules.chat.tokenizer.encode(segment, special=True), True)
+        step = rules.after_segment(
+            episode, rules.chat.tokenizer.encode(segment, special=True), True
+        )
         if step.jobs:
             with Executor(workers=2, timeout=30) as executor:
                 executor.submit(None, step.jobs)
@@ -93,7 +95,11 @@ def test_an_observation_that_overflows_is_cut_to_leave_room_to_answer():
     ("protocol", "call", "closing"),
     [
         (TagProtocol({"search": "query"}), CALL, "\n</result>"),
-        (JsonProtocol(), json_call(query="x") + END, f"\n</tool_response>{END}\n<|im_start|>assistant\n"),
+        (
+            JsonProtocol(),
+            json_call(query="x") + END,
+            f"\n</tool_response>{END}\n<|im_start|>assistant\n",
+        ),
     ],
 )
 def test_a_huge_observation_is_cut_inside_its_frame(character, protocol, call, closing):

@@ -22,7 +22,10 @@ def turns(parent, entropy=None, reward=None):
 
 def loss_and_grad(loss, new, old, advantages, mask, aggregation="token-mean"):
     def total(new):
-        ids, weights = estimators.turn_ids_from_mask(mask), estimators.token_weights(mask, aggregation)
+        ids, weights = (
+            estimators.turn_ids_from_mask(mask),
+            estimators.token_weights(mask, aggregation),
+        )
         out = loss(new, old, advantages, ids, weights)
         return out.loss + estimators.kl_penalty(new, old, weights), out
 
@@ -39,7 +42,9 @@ class BranchingTest(chex.TestCase):
 
     @variants
     def test_scores_count_siblings_and_skip_leaves_and_unused_slots(self):
-        scores = self.variant(estimators.expansion_scores)(turns([-1, 0, 0, 1, -1], [0, 1, 1, 1, 1]))
+        scores = self.variant(estimators.expansion_scores)(
+            turns([-1, 0, 0, 1, -1], [0, 1, 1, 1, 1])
+        )
         np.testing.assert_allclose(scores, [-0.05, 0.95, -np.inf, -np.inf, -np.inf], rtol=1e-6)
 
     @variants
@@ -89,7 +94,12 @@ class CreditTest(chex.TestCase):
     @variants
     def test_rows_are_grouped_by_prompt_in_any_order(self):
         centre = self.variant(functools.partial(estimators.grpo_advantage, divide_by_std=False))
-        assert centre(jnp.array([1.0, 0, 1, 1]), jnp.array([9, 4, 4, 9])).tolist() == [0, -0.5, 0.5, 0]
+        assert centre(jnp.array([1.0, 0, 1, 1]), jnp.array([9, 4, 4, 9])).tolist() == [
+            0,
+            -0.5,
+            0.5,
+            0,
+        ]
 
     @variants
     def test_a_long_episode_counts_once_in_the_baseline(self):
@@ -131,7 +141,9 @@ class LossTest(chex.TestCase):
         arrays = np.random.default_rng(0).normal(size=(3, 1, 8)).astype(np.float32)
         run = self.variant(functools.partial(loss_and_grad, loss))
         for junk in (-np.inf, np.nan, 50):
-            chex.assert_trees_all_equal(run(*jnp.where(mask, arrays, junk), mask), run(*arrays, mask))
+            chex.assert_trees_all_equal(
+                run(*jnp.where(mask, arrays, junk), mask), run(*arrays, mask)
+            )
 
     @variants
     @parameterized.named_parameters(*LOSSES)

@@ -40,5 +40,7 @@ with Executor(workers=1, timeout=0.1) as executor:
     executor.submit(0, [Job("Tool search", threading.Event().wait)])
     executor.collect(wait=True)
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, timeout=60, check=True
+    )
     assert b"Tool search failed: no answer within 0.1 s" in result.stderr

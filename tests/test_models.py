@@ -39,7 +39,10 @@ def test_blocked_tree_attention_equals_a_dense_mask_with_its_gradients():
 def test_both_config_dialects_are_read_and_written():
     written = dataclasses.replace(CONFIG, rope_theta=5e5).to_hf("float32")
     for dropped in ("rope_theta", "rope_parameters"):
-        assert ModelConfig.from_hf({k: v for k, v in written.items() if k != dropped}).rope_theta == 5e5
+        assert (
+            ModelConfig.from_hf({k: v for k, v in written.items() if k != dropped}).rope_theta
+            == 5e5
+        )
 
 
 @pytest.mark.parametrize(

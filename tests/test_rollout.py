@@ -87,7 +87,9 @@ def test_trees_do_not_depend_on_slots_devices_or_tool_timing(grown):
 
 
 def test_a_full_pool_evicts_and_gives_the_same_trees():
-    using = toys.rules(ToyEnv(lambda query: query * 9), max_response_tokens=60, max_prompt_tokens=40)
+    using = toys.rules(
+        ToyEnv(lambda query: query * 9), max_response_tokens=60, max_prompt_tokens=40
+    )
     roomy, _ = grow(toys.searcher(), trees=8, growth=TREE, using=using)
     tight, counts = grow(toys.searcher(), trees=8, growth=TREE, using=using, kv_tokens=832)
     assert counts["evictions"] > 0
@@ -160,7 +162,10 @@ def test_one_call_in_eight_hangs_and_the_rest_go_on(stuck, caplog):
     env = ToyEnv(once(ToyEnv.search)) if "Tool" in stuck else ToyEnv(scorer=once(ToyEnv.scorer))
     with caplog.at_level(logging.WARNING):
         (rollout,), counts = grow(
-            says("<search>", "x", "</search>"), growth=Growth(8), using=toys.rules(env), tool_timeout=1
+            says("<search>", "x", "</search>"),
+            growth=Growth(8),
+            using=toys.rules(env),
+            tool_timeout=1,
         )
     release.set()
     assert f"{stuck} failed: no answer within 1 s" in caplog.text

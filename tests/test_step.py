@@ -30,7 +30,9 @@ def run(steps, env=None, replicas=None, tasks=toys.task, rate=1e-3, **method):
         engine=EngineOptions(decode_slots=16, deterministic=True),
         update=UpdateOptions(learning_rate=rate, micro_batch_tokens=256),
     )
-    trainer = Reinforce(CONFIG, "float32", replicas or toys.replicas(), toys.rules(env), tasks, settings)
+    trainer = Reinforce(
+        CONFIG, "float32", replicas or toys.replicas(), toys.rules(env), tasks, settings
+    )
     state, position = trainer.updater.start(toys.searcher()), 0
     for step in range(1, steps + 1):
         state, position, metrics, _ = trainer.step(state, step, position)
@@ -67,7 +69,10 @@ def test_warm_steps_compile_only_a_fixed_set_of_shapes():
 
 
 def test_pmap_takes_the_same_steps_as_jit():
-    (*_, (on_mesh, wanted)), (*_, (mapped, got)) = run(2, rate=1e-5), run(2, None, PmapReplicas(2), rate=1e-5)
+    (*_, (on_mesh, wanted)), (*_, (mapped, got)) = (
+        run(2, rate=1e-5),
+        run(2, None, PmapReplicas(2), rate=1e-5),
+    )
     for name in ("reward", "sampled_tokens", "entropy", "advantage_size", "loss", "grad_norm"):
         assert got[name] == pytest.approx(wanted[name], rel=1e-4), name
     chex.assert_trees_all_close(*jax.device_get((mapped.optimizer, on_mesh.optimizer)), atol=1e-6)

@@ -17,7 +17,9 @@ USER = [{"role": "user", "content": "hi"}]
 
 def test_only_the_prompt_has_a_bos():
     chat, (bos,) = toys.chat(), toys.ids("<bos>")
-    assert toys.text(chat.prompt(USER)) == f"<bos><|im_start|>user\nhi{END}\n<|im_start|>assistant\n"
+    assert (
+        toys.text(chat.prompt(USER)) == f"<bos><|im_start|>user\nhi{END}\n<|im_start|>assistant\n"
+    )
     for protocol in (TagProtocol({}), JsonProtocol()):
         assert bos not in protocol.results(chat, ["<bos>"], closed=True)
 

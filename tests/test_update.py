@@ -63,7 +63,15 @@ def flat_update(objective, batch, params, old_params, frozen=None, temperature=1
     if objective.aggregation.endswith("norm"):
         weights *= 128 / WIDTH
     arrays = tokens.astype(int), advantages, estimators.turn_ids_from_mask(mask), weights
-    return _flat(objective.loss, params, old_params, frozen or params, objective.kl_weight, temperature, *arrays)
+    return _flat(
+        objective.loss,
+        params,
+        old_params,
+        frozen or params,
+        objective.kl_weight,
+        temperature,
+        *arrays,
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -112,7 +120,10 @@ def test_bfloat16_comes_close_and_keeps_float32_gradients():
     objective = Objective(estimators.ppo_loss, "token-mean")
     batch, params = examples(0), toys.random_params()
     totals, _ = packed_update(updater_for(objective, 2, "bfloat16"), batch, params, params)
-    got, wanted = (ravel_pytree(g)[0] for g in (totals.gradient, flat_update(objective, batch, params, params)[1]))
+    got, wanted = (
+        ravel_pytree(g)[0]
+        for g in (totals.gradient, flat_update(objective, batch, params, params)[1])
+    )
     assert got.dtype == np.float32
     assert 1e-4 < np.linalg.norm(got - wanted) / np.linalg.norm(wanted) < 0.05
 
@@ -196,7 +207,9 @@ def test_chunked_logprobs_match_plain_ones_with_their_gradients():
         table = jax.nn.log_softmax(jnp.dot(h, w.T, precision="highest") / 0.7)
         return (scale * real) @ table[np.arange(50), targets]
 
-    got, wanted = (jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, weights) for f in (chunked, plain))
+    got, wanted = (
+        jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, weights) for f in (chunked, plain)
+    )
     chex.assert_trees_all_close(got, wanted, rtol=1e-5, atol=1e-5)
 
 

@@ -13,7 +13,9 @@ def conformance(folder):
 
 def test_other_vectors_are_checked_and_a_wrong_value_fails(tmp_path):
     file = json.loads((TESTS / "vectors/turn_loss.json").read_text())
-    right, wrong = ({**case, "name": n} for case, n in zip(file["cases"], ("one", "two"), strict=False))
+    right, wrong = (
+        {**case, "name": n} for case, n in zip(file["cases"], ("one", "two"), strict=False)
+    )
     wrong["expected"]["grad"][0][0] += 1e-3
     (tmp_path / "turn_loss.json").write_text(json.dumps(file | {"cases": [right, wrong]}))
     result = conformance(tmp_path)

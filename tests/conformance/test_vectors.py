@@ -23,7 +23,9 @@ def tree_of(given):
     nodes = {i: Node(parent) for i, parent in enumerate(given["parent"])}
     for i, node in nodes.items():
         node.add_sampled([0] * given["gen_tokens"][i], [0.0] * given["gen_tokens"][i])
-        observations = {n for n, p in zip(given["obs_tokens"], given["parent"], strict=True) if p == i}
+        observations = {
+            n for n, p in zip(given["obs_tokens"], given["parent"], strict=True) if p == i
+        }
         (count,) = observations or {0}
         node.add_given([0] * count)
     return Tree.build(nodes, len(nodes))
@@ -101,7 +103,12 @@ def test_reward(case):
     for bonus in {True, given["multi_tool_bonus"]}:
         for mode in ("train", "eval"):
             score = score_response(
-                given["response"], given["gold"], check_format=mode == "train", multi_tool_bonus=bonus
+                given["response"],
+                given["gold"],
+                check_format=mode == "train",
+                multi_tool_bonus=bonus,
             )
-            got = dict(zip(("score", "em", "f1", "answer"), dataclasses.astuple(score), strict=False))
+            got = dict(
+                zip(("score", "em", "f1", "answer"), dataclasses.astuple(score), strict=False)
+            )
             assert got == pytest.approx(expected[mode], abs=1e-9)
