@@ -106,4 +106,4 @@ def stack(values: Sequence[Any]) -> Any:
 def unstack(values: Any) -> list[Any]:
     """Fetches a pytree and splits it along its leading axis."""
     leaves, structure = jax.tree.flatten(jax.device_get(values))
-    return [structure.unflatten(parts) for parts in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, parts) for parts in zip(*leaves, strict=True)]

@@ -14,7 +14,7 @@ from agentrl_jax.options import Options
 
 Group = TypeVar("Group", bound=Options)
 Values = dict[str, Any]
-_DEFINERS: dict[type, Any] = {
+_DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,

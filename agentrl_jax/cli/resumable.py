@@ -30,7 +30,7 @@ _PATHS = ("model", "train_data", "eval_data", "corpus")
 def resolve(
     flags: Flags, arguments: Sequence[str], preset: Callable[[Values], Values] = lambda _: {}
 ) -> tuple[Values, RunFolder]:
-    """A flag is as given, else as the run recorded it, else as the preset says, else its default."""
+    """A flag's value is the first of: given, recorded by the run, the preset's, the default."""
     given = flags.given(arguments)
     given |= {name: _absolute(given[name]) for name in _PATHS if given.get(name)}
     if "://" in require(flags.defaults | given, "run_dir"):

@@ -1,5 +1,7 @@
 """Chat transcripts, for supervised training."""
 
+import itertools
+
 from agentrl_jax.data.records import Record
 from agentrl_jax.errors import UsageError
 
@@ -17,7 +19,7 @@ def parse_conversation(record: Record) -> Conversation:
     roles = [message["role"] for message in messages]
     if "assistant" not in roles or roles[0] == "assistant":
         raise UsageError(f"{record.place}: a conversation needs a prompt, then an assistant reply.")
-    if any(a == b == "assistant" for a, b in zip(roles, roles[1:], strict=False)):
+    if any(a == b == "assistant" for a, b in itertools.pairwise(roles)):
         raise UsageError(f"{record.place}: two assistant messages in a row; join them.")
     if any(message.get("tool_calls") for message in messages):
         raise UsageError(f'{record.place}: write "tool_calls" into the message\'s content.')

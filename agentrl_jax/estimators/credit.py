@@ -5,12 +5,14 @@ import dataclasses
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agentrl_jax.tree.turns import NO_PARENT, ROOT, Turns, checked, depths, is_leaf
 
 VALUE_MODES = ("child_softmax", "child_entropy", "child_mean", "leaf_mean")
 ADVANTAGE_MODES = ("node_value", "diff_parent", "diff_global", "diff_localglobal", "vanilla")
 _EPSILON = 1e-6
+Indices = jax.Array | np.ndarray
 
 
 @jax.tree_util.register_dataclass
@@ -119,9 +121,7 @@ def grpo_credit(turns: Turns, *, divide_by_std: bool = True) -> Credit:
     return Credit(value, jnp.zeros_like(value), jnp.where(leaf, advantage, 0))
 
 
-def token_advantages(
-    credit: Credit, leaf: jax.Array, node: jax.Array, mask: jax.Array
-) -> jax.Array:
+def token_advantages(credit: Credit, leaf: Indices, node: Indices, mask: Indices) -> jax.Array:
     """Spreads one tree's credit over its rows. NumPy inputs give a NumPy result.
 
     Args:

@@ -134,7 +134,7 @@ def forward_cached(
 
 def output_weights(params: Params) -> jax.Array:
     """[V, D] from hidden states to logits."""
-    return params.get("lm_head", params["embed_tokens"])
+    return params["lm_head" if "lm_head" in params else "embed_tokens"]
 
 
 def _rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:

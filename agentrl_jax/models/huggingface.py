@@ -19,7 +19,7 @@ _MODULES = dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "self_attn.")
 
 
 def download(name: str) -> Path:
-    """The folder of a model on the hub, from the local cache if it is there."""
+    """The cached folder of a model on the hub. Without a network, an earlier download serves."""
     import huggingface_hub
 
     files = ["*.json", "*.jinja", "*.txt", "model*.safetensors", "tokenizer.model"]

@@ -1,6 +1,6 @@
 """Attention over a pool of KV pages, which any number of paths can share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,8 @@ class PageTables(NamedTuple):
       starts: [S, M + 1] increasing positions, then `NEVER`.
     """
 
-    pages: jax.Array
-    starts: jax.Array
+    pages: Any
+    starts: Any
 
 
 def empty_cache(config: ModelConfig, pages: int, dtype: str) -> list[tuple[jax.Array, jax.Array]]:

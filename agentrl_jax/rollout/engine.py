@@ -194,7 +194,7 @@ class _Loop:
         growing = [tree for _, tree in ready if tree.rounds_left]
         for i in range(0, len(growing), _TREES_PER_BRANCHING):
             trees = growing[i : i + _TREES_PER_BRANCHING]
-            inputs = [(t.freeze().tree.turns, np.int32([t.number, t.rounds_left])) for t in trees]
+            inputs = [(t.freeze().tree.turns, np.array([t.number, t.rounds_left])) for t in trees]
             inputs += inputs[:1] * (_TREES_PER_BRANCHING - len(trees))
             picks = np.asarray(self.engine.pick(self.key, *stack(inputs)))
             for tree, own in zip(trees, picks.tolist(), strict=False):

@@ -77,19 +77,20 @@ class Sampler:
                 slot.turn.cached, slot.turn.hidden = slot.end, state.copy()
 
     def decode(
-        self, work: Sequence[Sequence[Slot]], size: int, key: jax.Array
+        self, work: Sequence[Sequence[Slot]], size: int, key: np.ndarray
     ) -> list[list[tuple[list[int], list[float], int]]]:
         """Returns each slot's new tokens, which are cached, their log-probs and its stop state."""
         arrays = stack([self._decode_slots(slots, size) for slots in work])
         self._cache, outs = self._decode(self._weights, self._stop_table, key, self._cache, arrays)
         results = []
         for slots, out in zip(work, unstack(outs), strict=True):
-            results.append(sampled := [])
+            sampled = []
             for slot, tokens, logprobs, count, hidden, state in zip(slots, *out, strict=False):
                 if not np.isfinite(logprobs[:count]).all():
                     raise FloatingPointError("The model's logits are not finite.")
                 slot.turn.cached, slot.turn.hidden = slot.start + int(count), hidden.copy()
                 sampled.append((tokens[:count].tolist(), logprobs[:count].tolist(), int(state)))
+            results.append(sampled)
         return results
 
     def _prefill_slots(self, slots: Sequence[Slot], size: int) -> programs.PrefillSlots:

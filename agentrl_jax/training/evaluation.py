@@ -54,7 +54,7 @@ class Evaluator:
         rollouts, counts = self._engine.grow(
             params, self.tasks, step_key(seed, 0), training=False, on_tree=on_task
         )
-        by_source = collections.defaultdict(list)
+        by_source = collections.defaultdict[str, list[Score]](list)
         for rollout in rollouts:
             by_source[rollout.task.source] += rollout.scores.values()
         for task in self._overlong:

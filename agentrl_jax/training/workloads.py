@@ -38,9 +38,8 @@ class Workload:
     method: MethodOptions
 
 
-WORKLOADS = {
-    "w1": Workload(2, 256, 64, MethodOptions(**PRESETS["grpo"] | {"chains": 8, "kl_weight": 0})),
-}
+_GRPO = dataclasses.replace(MethodOptions(**PRESETS["grpo"]), chains=8, kl_weight=0)
+WORKLOADS = {"w1": Workload(2, 256, 64, _GRPO)}
 
 
 class FixedRules(Rules):

@@ -133,7 +133,8 @@ def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
     for piece in pieces:
         tree = piece.tree
         parents, starts, lengths = tree.parent.tolist(), tree.start.tolist(), tree.length.tolist()
-        spans, path_end, last_token, end = {}, {}, {}, {}
+        spans: dict[int, slice] = {}
+        path_end, last_token, end = dict[int, int](), dict[int, int](), dict[int, int]()
         for node in piece.nodes:
             parent, start, count = parents[node], starts[node], lengths[node]
             span = spans[node] = slice(at, at + count)

@@ -58,7 +58,8 @@ def test_expansion(case, close):
     scores = jax.jit(functools.partial(estimators.expansion_scores, penalty=penalty))(turns)
     close(scores, [-np.inf if score is None else score for score in expected["score"]])
     choose = functools.partial(estimators.entropy_branching, count=given["k"], penalty=penalty)
-    assert (chosen := jax.jit(choose)(turns).tolist()) == expected["chosen"]
+    chosen = jax.jit(choose)(turns).tolist()
+    assert chosen == expected["chosen"]
     forks = [tree.fork_point(pick) for pick in chosen]
     assert forks == expected["branch_parent"]
     assert [tree.path_length(fork) for fork in forks] == expected["branch_prefix_tokens"]
