@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from agentrl_jax.cli import quickstart, train
 from agentrl_jax.cli.flags import as_arguments, build, require
@@ -43,13 +44,13 @@ class PmapReplicas:
         donate: Sequence[int] = (),
     ) -> Callable[..., Any]:
         mapped = jax.pmap(
-            lambda common, own: body(*common, *own),
+            lambda _, common, own: body(*common, *own),
             AXIS,
-            in_axes=(None, 0),
+            in_axes=(0, None, 0),
             out_axes=None if shared_result else 0,
-            axis_size=self.count,
         )
-        return lambda *arguments: mapped(arguments[:shared], arguments[shared:])
+        replica = np.arange(self.count)  # `pmap` needs something to map over.
+        return lambda *arguments: mapped(replica, arguments[:shared], arguments[shared:])
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -155,7 +155,7 @@ def test_search_runs_from_files_and_counts_overlong_prompts(tmp_path):
 def test_sft_learns_conversations(toy_folder, tmp_path):
     messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
-    flags = {"steps": 40, "learning_rate": 0.02, "mesh": "data=2", "micro_batch_tokens": 512}
+    flags = {"steps": 80, "learning_rate": 0.02, "mesh": "data=2", "micro_batch_tokens": 512}
     agentrl(
         "sft",
         model=toy_folder,

@@ -47,10 +47,7 @@ class Sampler:
         self._convert = replicas.compile(
             bind(decoder.sampling_weights, dtype=dtype), shared=1, shared_result=True
         )
-        self._empty_cache = bind(
-            replicas.compile(bind(_empty_cache, config, pages, dtype), shared=0),
-            np.zeros(replicas.count),
-        )
+        self._empty_cache = replicas.compile(bind(empty_cache, config, pages, dtype), shared=0)
         self._prefill = replicas.compile(
             bind(programs.prefill, config=config, dtype=dtype), shared=1, donate=[1]
         )
@@ -121,8 +118,3 @@ class Sampler:
                 own_starts += range(turn.position, turn.position + PAGE * len(turn.pages), PAGE)
             pages[i, : len(own_pages)], starts[i, : len(own_pages)] = own_pages, own_starts
         return PageTables(pages, starts)
-
-
-def _empty_cache(config: ModelConfig, pages: int, dtype: str, replica: jax.Array) -> Any:
-    del replica  # `jax.pmap` needs an argument to map over.
-    return empty_cache(config, pages, dtype)
