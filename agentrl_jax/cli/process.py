@@ -14,10 +14,8 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 @functools.cache
 def prepare() -> None:
     """Call it before JAX starts its threads."""
-    handler = logging.StreamHandler(_Stderr())
-    logger = logging.getLogger("agentrl_jax")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logging.basicConfig(format="%(message)s", handlers=[logging.StreamHandler(_Stderr())])
+    logging.getLogger("agentrl_jax").setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's chatter.
     if platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()

@@ -19,10 +19,10 @@ from agentrl_jax.training.tiny_policy import write_tiny_policy
 _log = logging.getLogger(__name__)
 
 WORLD = {"env": "lookup", "dtype": "float32"}
-WARM_START = {"steps": 1200, "prompts_per_step": 32, "learning_rate": 3e-3, "warmup_steps": 20}
+WARM_START = {"steps": 500, "prompts_per_step": 32, "learning_rate": 3e-3, "warmup_steps": 20}
 # The published tree is 10 + 2 × 6, and its clip range suits a learning rate of 1e-6.
 AT2PO = {
-    "steps": 100,
+    "steps": 30,
     "prompts_per_step": 16,
     "mini_batch_prompts": 8,
     "chains": 4,
@@ -71,7 +71,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
             raise UsageError(
                 f"Cannot write to --run_dir={folder.path}: {error.strerror}."
             ) from None
-    call(sft, model=untrained, run_dir=demonstrations.path, save_every=400, **common, **WARM_START)
+    call(sft, model=untrained, run_dir=demonstrations.path, save_every=250, **common, **WARM_START)
     if not warm.exists():
         call(export, model=demonstrations.path, output=warm)
     before = exact_match(warm)

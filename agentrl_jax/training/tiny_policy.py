@@ -50,7 +50,7 @@ def write_tiny_policy(folder: Path, seed: int) -> None:
         head_dim=16,
         max_position_embeddings=160,
         tie_word_embeddings=True,
-        initializer_range=0.06,  # At the usual 0.02, so narrow a model takes longer to learn to copy.
+        initializer_range=0.06,  # At the usual 0.02, it takes longer to learn to copy.
     )
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     folder.mkdir(parents=True, exist_ok=True)
