@@ -7,16 +7,20 @@ import mmap
 import os
 import platform
 import sys
+from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 @functools.cache
 def prepare() -> None:
-    """Call it before JAX starts its threads."""
+    """Call it before JAX is imported."""
     logging.basicConfig(format="%(message)s", handlers=[logging.StreamHandler(_Stderr())])
     logging.getLogger("agentrl_jax").setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's chatter.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "agentrl_jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
 

@@ -18,8 +18,23 @@ from agentrl_jax.training.tiny_policy import write_tiny_policy
 
 _log = logging.getLogger(__name__)
 
-WORLD = {"env": "lookup", "dtype": "float32"}
-WARM_START = {"steps": 500, "prompts_per_step": 32, "learning_rate": 3e-3, "warmup_steps": 20}
+# With the same limits and pool, evaluation and training share their compiled programs.
+WORLD = {
+    "env": "lookup",
+    "dtype": "float32",
+    "max_turns": 4,
+    "max_turn_tokens": 16,
+    "decode_slots": 32,
+    "kv_tokens": 32768,
+}
+WARM_START = {
+    "steps": 500,
+    "prompts_per_step": 32,
+    "learning_rate": 3e-3,
+    "warmup_steps": 20,
+    "micro_batch_tokens": 640,
+    "save_every": 250,
+}
 # The published tree is 10 + 2 × 6, and its clip range suits a learning rate of 1e-6.
 AT2PO = {
     "steps": 30,
@@ -31,8 +46,7 @@ AT2PO = {
     "clip_low": 0.2,
     "clip_high": 0.2,
     "learning_rate": 5e-4,
-    "max_turns": 4,
-    "max_turn_tokens": 16,
+    "micro_batch_tokens": 768,
 }
 
 
@@ -71,7 +85,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
             raise UsageError(
                 f"Cannot write to --run_dir={folder.path}: {error.strerror}."
             ) from None
-    call(sft, model=untrained, run_dir=demonstrations.path, save_every=250, **common, **WARM_START)
+    call(sft, model=untrained, run_dir=demonstrations.path, **common, **WARM_START)
     if not warm.exists():
         call(export, model=demonstrations.path, output=warm)
     before = exact_match(warm)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax import estimators, hardware
@@ -86,6 +87,8 @@ class Updater:
         forward = update.Forward(config, dtype, temperature, _keep_tokens(config, options))
         bind, shared = functools.partial, functools.partial(replicas.compile, shared_result=True)
         self._score = replicas.compile(bind(update.target_logprobs, forward), shared=1)
+        # Placed like real scores, so that one program serves with and without those.
+        self._blank = replicas.compile(bind(jnp.zeros_like, dtype=float), shared=0)
         self._init_optimizer = shared(update.init_optimizer, shared=1)
         self._zero = shared(update.zero_totals, shared=1)
         self._accumulate = shared(bind(update.accumulate, forward, objective), shared=2, donate=[1])
@@ -140,10 +143,10 @@ class Updater:
         """The gradient and sums of a mini-batch. Without `old` log-probs, it is on-policy."""
         totals = self._zero(state.params)
         for i, (packed, rows) in enumerate(batch.micro_batches):
-            unused = np.zeros(packed.tokens.shape, np.float32)
+            unused = self._blank(packed.tokens)
             baselines = Baselines(
                 old[i] if old else unused,
-                np.full(len(unused), not old),
+                np.full(len(packed.tokens), not old),
                 self._score(state.reference, packed) if state.reference else unused,
             )
             totals = self._accumulate(state.params, totals, packed, rows, baselines)
