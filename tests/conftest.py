@@ -2,7 +2,13 @@ import os
 from pathlib import Path
 
 # Set before JAX is imported. Commands that tests start inherit them.
-os.environ |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
+os.environ |= {
+    "NO_GCE_CHECK": "true",
+    "TPU_SKIP_MDS_QUERY": "1",
+    # Tests build many engines for the same toy model, whose programs need compiling only once.
+    "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).parents[1] / ".jax_cache"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
+}
 
 import jax
 import pytest
@@ -10,9 +16,6 @@ import pytest
 from tests import toys
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Tests build many engines for the same toy model, whose programs need compiling only once.
-jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def pytest_addoption(parser):

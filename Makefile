@@ -1,0 +1,53 @@
+# Each target creates the environment that it needs. PYTHON must be 3.11 or 3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Some libraries would ask a cloud metadata server where they are running.
+export NO_GCE_CHECK := true
+export TPU_SKIP_MDS_QUERY := 1
+
+.PHONY: quickstart install test lint test-all test-docs test-parity test-install
+
+quickstart: $(VENV)/.installed
+	$(BIN)/agentrl quickstart
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-all: lint test test-docs test-parity test-install
+
+# One quick start, then the examples in the docs.
+test-docs: $(VENV)/.dev
+	$(BIN)/pytest -q tests/heavy/test_docs.py
+
+# Against transformers. Installs torch and downloads SmolLM2-135M-Instruct.
+test-parity: $(VENV)/.dev .venv-torch/.installed
+	$(BIN)/pytest -q tests/heavy/test_transformers.py
+
+# The quick start outside the checkout, from a wheel and from a git URL.
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -q tests/heavy/test_install.py
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or 3.12 is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-torch/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install -q -c constraints.txt torch transformers
+	touch $@
