@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
+_FEW_TOKENS = 64
+
 
 def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     """An einsum of operands rounded to `dtype`. Float32 means full precision on every platform."""
@@ -16,13 +18,9 @@ def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
 
 def contract_rows(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     """aᵀ·b: [..., rows, m] and [..., rows, n] to [..., m, n]."""
-
-    def materialized(x: jax.Array) -> jax.Array:
-        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
-
     # XLA's CPU back end has no bfloat16 product with a transposed left operand. It would take
     # twice as long in float32, or fail, so the transpose is made real.
-    left = jax.lax.platform_dependent(a.astype(dtype).mT, cpu=materialized, default=lambda x: x)
+    left = jax.lax.platform_dependent(a.astype(dtype).mT, cpu=_materialized, default=lambda x: x)
     return contract("...mr,...rn->...mn", left, b, dtype)
 
 
@@ -33,7 +31,19 @@ def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
     Autodiff would run the backward products in float32, the type of the result, and round the
     weight's gradient to `dtype`. This runs them in `dtype` and keeps the gradient in float32.
     """
-    return contract("ti,oi->to", x, weight, dtype)
+    plain = functools.partial(contract, "ti,oi->to", dtype=dtype)
+
+    def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return _materialized(contract("oi,it->ot", weight, _materialized(x.T), dtype)).T
+
+    # XLA's CPU back end repacks the right operand, which for few tokens costs more than the sums.
+    if dtype == "float32" and len(x) <= _FEW_TOKENS:
+        return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+    return plain(x, weight)
+
+
+def _materialized(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def _forward(x: jax.Array, weight: jax.Array, dtype: str) -> tuple[jax.Array, tuple]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.matmul import contract
+from agentrl_jax.models.matmul import linear
 from agentrl_jax.models.paged_attention import NO_POSITION, PageTables, paged_attention
 from agentrl_jax.rollout.sampling import Sampling, sample
 from agentrl_jax.text.stops import STOPPED
@@ -96,7 +96,7 @@ def decode(
     def step(state: tuple[jax.Array, Any, Decoded]) -> tuple[jax.Array, Any, Decoded]:
         i, cache, out = state
         active = is_active(out)
-        logits = contract("sd,vd->sv", out.hidden, weights["lm_head"], dtype)
+        logits = linear(out.hidden, weights["lm_head"], dtype)
         tokens, logprobs = sample(logits, uniforms[:, i], sampling)
         positions = jnp.where(active, slots.position + i, NO_POSITION)
         hidden, cache = _extend(
