@@ -1,5 +1,6 @@
-"""What the devices offer: their memory and their fast number type. And a count of compilations."""
+"""What the devices offer: memory, kernels and a fast number type. And a count of compilations."""
 
+import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -7,6 +8,29 @@ from pathlib import Path
 import jax
 
 DTYPES = ("float32", "bfloat16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """One device, real or planned for.
+
+    Attributes:
+      platform: "cpu", "gpu" or "tpu".
+      memory: in bytes.
+      kernels: whose attention kernels it runs: "gpu", "tpu", or None for plain XLA.
+      interpret: runs them in Pallas's interpreter, which any device can.
+    """
+
+    platform: str
+    memory: int
+    kernels: str | None = None
+    interpret: bool = False
+
+    def head_size(self, size: int) -> int:
+        """What an attention head is padded to."""
+        if self.kernels == "tpu":
+            return size + -size % 128
+        return max(1 << (size - 1).bit_length(), 16) if self.kernels else size
 
 
 def fastest_dtype() -> str:
@@ -20,11 +44,16 @@ def fastest_dtype() -> str:
     return "bfloat16" if native else "float32"
 
 
-def device_memory() -> int:
-    """Bytes per device. CPU devices share the machine's memory."""
-    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+def local_chip() -> Chip:
+    """This process's devices. CPU devices share the machine's memory."""
+    device = jax.local_devices()[0]
+    memory = (device.memory_stats() or {}).get("bytes_limit")
+    shared = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    has_kernels = device.platform != "cpu" and fastest_dtype() == "bfloat16"  # GPUs from Ampere on.
+    wanted = os.environ.get("AGENTRL_KERNELS") != "0"
+    return Chip(
+        device.platform, memory or shared, device.platform if has_kernels and wanted else None
+    )
 
 
 def compilations() -> int:

@@ -6,6 +6,7 @@ It takes the flags of `agentrl train`, with the quick start's settings as defaul
 step's metrics and writes no run folder.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,8 +18,10 @@ from agentrl_jax.cli import quickstart, train
 from agentrl_jax.cli.flags import as_arguments, build, require
 from agentrl_jax.cli.tasks import TaskOptions
 from agentrl_jax.envs.episode import Limits, Rules
-from agentrl_jax.replicas import AXIS
+from agentrl_jax.hardware import local_chip
+from agentrl_jax.replicas import has_replica_axis
 from agentrl_jax.runs.folder import to_json
+from agentrl_jax.sharding import DATA, FSDP, TENSOR
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import Reinforce
 
@@ -27,30 +30,30 @@ class PmapReplicas:
     """`agentrl_jax.replicas.Replicas`, with one replica per local device."""
 
     def __init__(self, count: int | None = None):
-        self.count = count or jax.local_device_count()
+        self.count, self.chip = count or jax.local_device_count(), local_chip()
+        self.shape = {DATA: self.count, FSDP: 1, TENSOR: 1}
 
     def share(self, values: Any) -> Any:
         return values  # `in_axes=None` broadcasts them.
 
-    def abstract(self, shapes: Any) -> Any:
-        return shapes
+    localize = share
+
+    def local(self) -> "PmapReplicas":
+        return self
 
     def compile(
-        self,
-        body: Callable[..., Any],
-        *,
-        shared: int,
-        shared_result: bool = False,
-        donate: Sequence[int] = (),
+        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
     ) -> Callable[..., Any]:
+        def axes(specs: Any) -> Any:
+            return jax.tree.map(lambda spec: 0 if has_replica_axis(spec) else None, specs)
+
         mapped = jax.pmap(
-            lambda _, common, own: body(*common, *own),
-            AXIS,
-            in_axes=(0, None, 0),
-            out_axes=None if shared_result else 0,
+            lambda _, *arguments: body(*arguments),
+            DATA,
+            in_axes=(0, *axes(inputs)),
+            out_axes=axes(outputs),
         )
-        replica = np.arange(self.count)  # `pmap` needs something to map over.
-        return lambda *arguments: mapped(replica, arguments[:shared], arguments[shared:])
+        return functools.partial(mapped, np.arange(self.count))  # `pmap` must map over something.
 
 
 def main(arguments: Sequence[str]) -> None:

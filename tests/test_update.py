@@ -27,10 +27,12 @@ TURN = Objective(
 )
 
 
-def updater_for(objective=TURN, devices=1, dtype="float32", temperature=1.0, **options):
+def updater_for(
+    objective=TURN, devices=1, dtype="float32", temperature=1.0, config=CONFIG, **options
+):
     options = UpdateOptions(**{"micro_batch_tokens": 512} | options)
     shape = {"temperature": temperature, "most_rows": ROWS, "width": WIDTH}
-    return Updater(CONFIG, dtype, toys.replicas(devices), objective, options, **shape)
+    return Updater(config, dtype, toys.replicas(devices), objective, options, **shape)
 
 
 def examples(seed, credit=estimators.tree_credit):
@@ -39,7 +41,8 @@ def examples(seed, credit=estimators.tree_credit):
 
 
 def nudged(params, seed):
-    return jax.tree.map(lambda w, noise: w + 0.03 * noise, params, toys.random_params(seed))
+    rng = np.random.default_rng([seed, 1])
+    return jax.tree.map(lambda w: w + rng.normal(0, 0.006, w.shape).astype(w.dtype), params)
 
 
 def packed_update(updater, batch, params, old_params, frozen=None):
@@ -233,6 +236,7 @@ def test_no_program_holds_all_logits_or_all_attention_scores():
     grid, table = np.zeros((64, programs.PREFILL_CHUNK), int), np.zeros((64, 9), int)
     slots = programs.PrefillSlots(grid, grid, paged_attention.PageTables(table[:, 1:], table))
     weights = jax.eval_shape(functools.partial(decoder.sampling_weights, dtype="float32"), shapes)
-    prefill = functools.partial(programs.prefill, config=config, dtype="float32")
-    cache = paged_attention.empty_cache(config, 8, "float32")
+    chip = toys.replicas().chip
+    prefill = functools.partial(programs.prefill, config=config, dtype="float32", chip=chip)
+    cache = paged_attention.empty_cache(config, 8, "float32", chip)
     assert largest_array(prefill, weights, cache, slots) == config.vocab_size * config.hidden_size

@@ -14,6 +14,7 @@ import tokenizers
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Limits, Rules
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.hardware import Chip
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models import huggingface
 from agentrl_jax.models.config import ModelConfig
@@ -102,12 +103,12 @@ def random_params(seed=0, config=CONFIG):
     return jax.tree_util.tree_map_with_path(draw, param_shapes(config))
 
 
-def scripted(follows, noise=0.0):
+def scripted(follows, noise=0.0, config=CONFIG):
     """A model that samples, after each word, one of `follows[word]`.
 
     With `noise`, the whole context shifts the odds among those.
     """
-    params = random_params()
+    params = random_params(0, config)
     params["embed_tokens"][:] = np.eye(CONFIG.hidden_size)[list(follows).index(ANY)]
     params["lm_head"][:], params["norm"][:] = 0, 1
     for i, (word, options) in enumerate(follows.items()):
@@ -119,12 +120,12 @@ def scripted(follows, noise=0.0):
     return params
 
 
-def searcher():
+def searcher(config=CONFIG):
     """Searches a random number of times, for random words, and then ends."""
     letters = ["x", "y", "z"]
     follows = dict.fromkeys(letters, (*letters, "</search>"))
     start = {ANY: ["<search>", "a", "b"], "<search>": letters, "a": ["<search>", "b"]}
-    return scripted(follows | start | {"b": ["<search>", END]}, noise=0.01)
+    return scripted(follows | start | {"b": ["<search>", END]}, noise=0.01, config=config)
 
 
 @dataclasses.dataclass
@@ -152,17 +153,23 @@ def rules(env=None, context=CONFIG.max_position_embeddings, **limits):
     return Rules(env or ToyEnv(), chat(), Limits(**limits), context)
 
 
-def replicas(count=1):
-    return MeshReplicas(jax.devices()[:count])
+def replicas(mesh=1, kernels=None):
+    """`mesh` is a value of `--mesh`, or a number of replicas. `kernels` are interpreted."""
+    parsed = MeshReplicas.parse(f"data={mesh}" if isinstance(mesh, int) else mesh)
+    return MeshReplicas(parsed.mesh, Chip("cpu", 2**31, kernels, interpret=True))
 
 
-def grow(params, *, trees=1, growth=None, using=None, sampling=None, devices=None, **options):
-    """Rollouts and counts from a fresh engine."""
-    devices, options = devices or replicas(), EngineOptions(**{"decode_slots": 16} | options)
+def engine(*, devices, config=CONFIG, growth=None, using=None, sampling=None, **options):
     parts = using or rules(), growth or Growth(), sampling or Sampling()
-    engine = Engine(CONFIG, "float32", devices, *parts, options, most_trees=8)
-    tasks = [task(i) for i in range(trees)]
-    return engine.grow(devices.share(params), tasks, step_key(0, 1), training=True)
+    options = EngineOptions(**{"decode_slots": 16} | options)
+    return Engine(config, "float32", devices, *parts, options, most_trees=8)
+
+
+def grow(params, *, trees=1, devices=None, **options):
+    """Rollouts and counts from a fresh engine."""
+    devices, tasks = devices or replicas(), [task(i) for i in range(trees)]
+    grower = engine(devices=devices, **options)
+    return grower.grow(devices.share(params), tasks, step_key(0, 1), training=True)
 
 
 def path(tree, leaf, field="tokens"):

@@ -10,18 +10,20 @@ from typing import Any
 
 import jax
 
+from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models.decoder import init_params
+from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
 from agentrl_jax.training.updater import UpdateOptions
-from agentrl_jax.training.workloads import SMOLLM2_135M, WORKLOADS, FixedRules
+from agentrl_jax.training.workloads import WORKLOADS, FixedRules
 
 _TIMES = ("step_s", "rollout_s", "update_s")
 
@@ -33,7 +35,7 @@ class BenchOptions(Options):
     discard: int = option(2, "First steps, left out of the medians.", low=0)
 
 
-FLAGS = Flags("bench", BenchOptions, ModelOptions, UpdateOptions, EngineOptions)
+FLAGS = Flags("bench", BenchOptions, ModelOptions, UpdateOptions, EngineOptions, DeviceOptions)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
@@ -42,6 +44,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     options, model = build(BenchOptions, values), build(ModelOptions, values)
     if options.discard >= options.steps:
         raise UsageError(f"--steps={options.steps} must be more than --discard={options.discard}.")
+    build(DeviceOptions, values).connect()
     workload, replicas = WORKLOADS[options.workload], MeshReplicas.parse(model.mesh)
     settings = Settings(
         workload.method.build(),
@@ -50,7 +53,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         update=build(UpdateOptions, values),
     )
     policy = open_policy(model.model) if model.model else None
-    config = policy.config if policy else SMOLLM2_135M
+    config = policy.config if policy else SHAPES[SMOLLM2_135M]
     rules = FixedRules(workload, config.vocab_size)
     trainer = Reinforce(config, model.compute_dtype, replicas, rules, rules.task, settings)
     state = trainer.updater.start(
@@ -69,7 +72,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     return {
         "workload": options.workload,
         "model": model.model or "random weights",
-        "device": f"{replicas.count} x {jax.devices()[0].device_kind}",
+        "device": f"{replicas.mesh.size} x {jax.devices()[0].device_kind}",
         "dtype": model.compute_dtype,
         **{name: statistics.median(per_step[name][options.discard :]) for name in _TIMES},
         "peak_rss_gib": round(peak / (2**30 if sys.platform == "darwin" else 2**20), 2),

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from agentrl_jax import hosts
+from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build, require
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.progress import progress
@@ -23,12 +25,15 @@ class EvalOptions(Options):
 
 
 FLAGS = Flags(
-    "eval", ModelOptions, TaskOptions, EvalOptions, Limits, Sampling, EngineOptions, temperature=0.0
+    "eval",
+    *(ModelOptions, TaskOptions, EvalOptions, Limits, Sampling, EngineOptions, DeviceOptions),
+    temperature=0.0,
 )
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = FLAGS.parse(arguments)
+    build(DeviceOptions, values).connect()
     name, dtype = require(values, "model"), build(ModelOptions, values).compute_dtype
     task, limits = build(TaskOptions, values), build(Limits, values)
     sampling, engine = build(Sampling, values), build(EngineOptions, values)
@@ -37,5 +42,5 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     policy = open_policy(name)
     rules = Rules(env, policy.chat, limits, policy.config.max_position_embeddings)
     evaluator = Evaluator(policy.config, dtype, replicas, rules, tasks, sampling, engine)
-    with progress("eval", len(evaluator.tasks)) as advance:
+    with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
         return evaluator(replicas.share(policy.read_params()), seed, advance)

@@ -8,6 +8,7 @@ from typing import Any
 from agentrl_jax import hardware
 from agentrl_jax.cli.flags import Flags, build, require
 from agentrl_jax.cli.model import MODEL_HELP
+from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 from agentrl_jax.training.policy import export, open_policy
 
@@ -25,5 +26,7 @@ FLAGS = Flags("export", ExportOptions)
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = FLAGS.parse(arguments)
     dtype, output = build(ExportOptions, values).dtype, Path(require(values, "output")).expanduser()
+    if "://" in values["output"]:
+        raise UsageError(f"--output={values['output']}: it must be a local folder.")
     export(open_policy(require(values, "model")), output.resolve(), dtype)
     return {"output": str(output)}

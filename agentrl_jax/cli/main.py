@@ -2,11 +2,13 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 
 from agentrl_jax import __version__
 from agentrl_jax.cli import process
 from agentrl_jax.errors import UsageError
+from agentrl_jax.preemption import Preempted
 from agentrl_jax.runs.folder import to_json
 
 COMMANDS = {
@@ -15,6 +17,7 @@ COMMANDS = {
     "train": "Reinforcement learning. Run it again on the same --run_dir to resume.",
     "eval": "Score a model on tasks.",
     "export": "Write a model as a Hugging Face folder.",
+    "plan": "Say whether a training recipe fits a TPU slice or some GPUs, without them.",
     "bench": "Time the rollout and the update on a fixed workload.",
 }
 
@@ -36,7 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(to_json(importlib.import_module(f"agentrl_jax.cli.{command}").run(rest)))
     except UsageError as error:
         print(f"agentrl: {error}", file=sys.stderr)
-        sys.exit(2)
+        process.fail(2)
     except KeyboardInterrupt:
         print("agentrl: interrupted.", file=sys.stderr)
-        sys.exit(130)
+        process.fail(130)
+    except Preempted as stop:
+        print(f"agentrl: stopped by SIGTERM. {stop}", file=sys.stderr)
+        sys.exit(143)
+    except Exception:
+        if not process.has_joined_hosts():
+            raise
+        traceback.print_exc()
+        process.fail(1)

@@ -14,7 +14,9 @@ class ModelOptions(Options):
     dtype: str | None = option(
         None, "Of matrix products. Unset: the hardware's fastest.", choices=hardware.DTYPES
     )
-    mesh: str | None = option(None, "data=N splits the work over N devices. Unset: over all.")
+    mesh: str | None = option(
+        None, "Such as data=2,fsdp=-1,tensor=4; -1 is the rest. Unset: data=-1."
+    )
 
     @property
     def compute_dtype(self) -> str:

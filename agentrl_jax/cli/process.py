@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -23,6 +24,19 @@ def prepare() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
+
+
+def has_joined_hosts() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def fail(status: int) -> NoReturn:
+    """Exits. Among other hosts, it skips JAX's shutdown, which would wait minutes for them."""
+    if has_joined_hosts():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 class _Stderr:

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from agentrl_jax.cli import eval as evaluate
@@ -61,6 +62,8 @@ FLAGS = Flags("quickstart", QuickstartOptions)
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     options, began = build(QuickstartOptions, FLAGS.parse(arguments)), time.perf_counter()
+    if "://" in options.run_dir:
+        raise UsageError(f"--run_dir={options.run_dir}: the quick start needs a local folder.")
     folder = RunFolder(options.run_dir)
     folder.check_usable("train")
     untrained, warm, final = (folder.path / name for name in ("untrained", "warm_start", "export"))
@@ -80,7 +83,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     if not (demonstrations := RunFolder(folder.path / "sft")).saved_steps():
         _log.info("Training a tokenizer, and drawing a decoder's weights, in %s.", untrained)
         try:
-            write_tiny_policy(untrained, options.seed)
+            write_tiny_policy(Path(untrained), options.seed)
         except OSError as error:
             raise UsageError(
                 f"Cannot write to --run_dir={folder.path}: {error.strerror}."

@@ -1,19 +1,24 @@
 """What `train` and `sft` share: flags that persist in a run folder, and running the loop."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax import hosts
+from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, require
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.cli.tasks import TaskOptions
 from agentrl_jax.envs.episode import Rules
 from agentrl_jax.errors import UsageError
-from agentrl_jax.replicas import Replicas
+from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.storage import locked
 from agentrl_jax.training import loop
 from agentrl_jax.training.evaluation import Evaluator
 from agentrl_jax.training.policy import Policy, open_policy
@@ -24,6 +29,7 @@ _ADJUSTABLE = {
     *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
     *("tool_timeout", "tool_workers", "deterministic"),
 }
+_OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
 _PATHS = ("model", "train_data", "eval_data", "corpus")
 
 
@@ -32,14 +38,14 @@ def resolve(
 ) -> tuple[Values, RunFolder]:
     """A flag's value is the first of: given, recorded by the run, the preset's, the default."""
     given = flags.given(arguments)
+    devices = build(DeviceOptions, given)
+    given = {name: value for name, value in given.items() if name not in _OF_THE_LAUNCH}
     given |= {name: _absolute(given[name]) for name in _PATHS if given.get(name)}
-    if "://" in require(flags.defaults | given, "run_dir"):
-        raise UsageError(f"--run_dir={given['run_dir']}: it must be a local folder.")
-    run = RunFolder(given["run_dir"])
+    run = RunFolder(require(flags.defaults | given, "run_dir"))
     run.check_usable(flags.command)
     # A run that saved nothing has nothing to stay true to, so a whole command starts it afresh.
     resumes = bool(run.saved_steps()) or ("model" not in given and run.flags.exists())
-    recorded = flags.given([f"--flagfile={run.flags}"]) if resumes else {}
+    recorded = flags.given(run.flags.read_text().splitlines()) if resumes else {}
     values = flags.defaults | preset(recorded | given) | recorded | given
     if resumes:
         before = flags.defaults | recorded
@@ -50,6 +56,8 @@ def resolve(
                 f"or start from its weights with --model={run.path} and a new --run_dir."
             )
     require(values, "model")
+    devices.connect()
+    values = {name: value for name, value in values.items() if name not in _OF_THE_LAUNCH}
     values["dtype"] = build(ModelOptions, values).compute_dtype
     return values | {"run_dir": str(run.path)}, run
 
@@ -65,7 +73,7 @@ def run_steps(
     run: RunFolder,
     trainer: loop.Trainer,
     policy: Policy,
-    replicas: Replicas,
+    replicas: MeshReplicas,
     rules: Rules | None,
 ) -> dict[str, Any]:
     """Trains up to `--steps`, and returns the last step's metrics."""
@@ -82,12 +90,31 @@ def run_steps(
         raise UsageError(
             "--eval_data is read only with --eval_every=N. Set it, or remove the data."
         )
-    run.begin(flags.command, "".join(f"{flag}\n" for flag in as_arguments(values)))
-    with progress(flags.command, options.steps, max(run.saved_steps(), default=0)) as advance:
-        for record in loop.train(trainer, policy, run, options, evaluator):
-            advance(record)
-    last = {"step": run.saved_steps()[-1], "run_dir": str(run.path)}
-    return last | next(iter(run.read_metrics()[-1:]), {})
+    with contextlib.ExitStack() as held:
+        _begin(run, flags.command, values, held)
+        done = max(run.saved_steps(), default=0)
+        with progress(flags.command, options.steps, done) as advance:
+            for record in loop.train(trainer, policy, replicas, run, options, evaluator):
+                advance(record)
+        last = {"step": run.saved_steps()[-1], "run_dir": str(run.path)}
+        return last | next(iter(run.read_metrics()[-1:]), {})
+
+
+def _begin(run: RunFolder, command: str, values: Values, held: contextlib.ExitStack) -> None:
+    """The first host takes the folder and records the flags, on which all hosts must agree."""
+    first, *others = hosts.exchange(values)
+    if differing := [name for name in first if any(own[name] != first[name] for own in others)]:
+        raise UsageError(f"The hosts disagree on --{differing[0]}. Give all the same flags.")
+    if hosts.is_first():
+        with run.writing():
+            held.enter_context(locked(run.path))
+            run.begin(command, "".join(f"{flag}\n" for flag in as_arguments(values)))
+    hosts.exchange(None)
+    if len(set(hosts.exchange((run.command(), *run.saved_steps())))) > 1:
+        raise UsageError(
+            f"The hosts see different files at --run_dir={run.path}. "
+            "Use a gs:// path or a shared file system."
+        )
 
 
 def _absolute(names: str) -> str:

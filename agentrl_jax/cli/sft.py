@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentrl_jax.cli import resumable
+from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.tasks import TaskOptions
@@ -31,6 +32,7 @@ class SftOptions(Options):
 FLAGS = Flags(
     "sft",
     *(ModelOptions, TaskOptions, RunOptions, SftOptions, UpdateOptions, Limits, EngineOptions),
+    DeviceOptions,
     learning_rate=2e-5,
 )
 

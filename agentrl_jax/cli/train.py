@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.cli import resumable
+from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.tasks import TaskOptions
@@ -16,11 +17,11 @@ from agentrl_jax.training.loop import RunOptions
 from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
 from agentrl_jax.training.updater import UpdateOptions
 
-FLAGS = Flags(
-    "train",
+GROUPS = (
     *(ModelOptions, TaskOptions, RunOptions, BatchOptions, MethodOptions),
-    *(UpdateOptions, Limits, Sampling, EngineOptions),
+    *(UpdateOptions, Limits, Sampling, EngineOptions, DeviceOptions),
 )
+FLAGS = Flags("train", *GROUPS)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:

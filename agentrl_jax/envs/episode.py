@@ -105,7 +105,11 @@ class Rules:
     """An environment, played in a model's tokens under limits."""
 
     def __init__(self, env: Environment, chat: Chat, limits: Limits, model_context: int):
-        self.env, self.chat, self.limits = env, chat, limits
+        self.env, self.chat = env, chat
+        self.set_limits(limits, model_context)
+
+    def set_limits(self, limits: Limits, model_context: int) -> None:
+        self.limits = limits
         self.context = min(limits.max_prompt_tokens + limits.max_response_tokens, model_context)
         self.longest_prompt = min(limits.max_prompt_tokens, self.context - 1)
         self.longest_response = min(limits.max_response_tokens, self.context)

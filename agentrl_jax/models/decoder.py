@@ -1,7 +1,8 @@
-"""The Llama decoder. It reads a flat list of tokens; the attention passed in says who sees whom.
+"""The decoder. It reads a flat list of tokens; the attention passed in says who sees whom.
 
 Parameters have Hugging Face's names and [out, in] layout, with the layers stacked on a leading
 axis. Activations are float32, and only the operands of matrix products take the compute type.
+Under a mesh, each function sees one device's shards of the weights and its own heads.
 """
 
 import functools
@@ -12,8 +13,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax import sharding
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.matmul import linear
+from agentrl_jax.sharding import FSDP, SPLITS, TENSOR, fan_in, fan_out
 
 Params = dict[str, Any]
 # Queries [L, K, G, E], keys and values [L, K, E], and the layer's cache, to outputs shaped like
@@ -30,32 +33,42 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, angles: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-        config = self.config
-        kv_heads, head = config.num_key_value_heads, config.head_dim
+        config, head = self.config, self.config.head_dim
+        hidden, inner = config.hidden_size, config.intermediate_size
+        normal = nn.initializers.normal(config.initializer_range)
 
-        def project(name: str, x: jax.Array, size: int) -> jax.Array:
-            init = nn.initializers.normal(config.initializer_range)
-            return linear(x, self.param(name, init, (size, x.shape[-1])), self.dtype)
+        def param(name: str, init: Callable, *shape: int) -> jax.Array:
+            return self.param(name, init, sharding.shard_shape(name, shape))
+
+        def project(name: str, x: jax.Array, *shape: int) -> jax.Array:
+            return linear(x, param(name, normal, *shape), self.dtype, SPLITS[name].index(FSDP))
 
         def norm(name: str, x: jax.Array) -> jax.Array:
-            scale = self.param(name, nn.initializers.ones, (config.hidden_size,))
-            return _rms_norm(x, scale, config.rms_norm_eps)
+            scale = param(name, nn.initializers.ones, hidden)
+            return fan_out(_rms_norm(x, scale, config.rms_norm_eps))
 
         def heads(name: str, x: jax.Array, count: int) -> jax.Array:
-            return project(name, x, count * head).reshape(len(x), count, head)
+            x = project(f"{name}_proj", x, count * head, hidden)
+            if config.model_type == "qwen2":
+                x += param(f"{name}_bias", nn.initializers.zeros, count * head)
+            x = x.reshape(len(x), -1, head)
+            if config.model_type == "qwen3" and name != "v":
+                scale = fan_out(param(f"{name}_norm", nn.initializers.ones, head))
+                x = _rms_norm(x, scale, config.rms_norm_eps)
+            return x
 
         with jax.named_scope("attention"):
             h = norm("input_layernorm", x)
-            q = _rotate(heads("q_proj", h, config.num_attention_heads), angles) * head**-0.5
-            k = _rotate(heads("k_proj", h, kv_heads), angles)
-            v = heads("v_proj", h, kv_heads)
-            h, cache = self.attend(q.reshape(len(x), kv_heads, -1, head), k, v, cache)
-            x += project("o_proj", h.reshape(len(x), -1), config.hidden_size)
+            q = _rotate(heads("q", h, config.num_attention_heads), angles) * head**-0.5
+            k = _rotate(heads("k", h, config.num_key_value_heads), angles)
+            v = heads("v", h, config.num_key_value_heads)
+            h, cache = self.attend(q.reshape(*k.shape[:2], -1, head), k, v, cache)
+            h = h.reshape(len(x), -1)
+            x += fan_in(project("o_proj", h, hidden, config.num_attention_heads * head))
         with jax.named_scope("mlp"):
             h = norm("post_attention_layernorm", x)
-            gate = project("gate_proj", h, config.intermediate_size)
-            h = nn.silu(gate) * project("up_proj", h, config.intermediate_size)
-            return x + project("down_proj", h, config.hidden_size), cache
+            gate, up = (project(name, h, inner, hidden) for name in ("gate_proj", "up_proj"))
+            return x + fan_in(project("down_proj", nn.silu(gate) * up, hidden, inner)), cache
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -97,20 +110,21 @@ def forward(
         return Block(config, dtype, attend).apply({"params": weights}, x, angles, None)
 
     step = jax.checkpoint(layer, prevent_cse=False) if rematerialize else layer
-    x, _ = jax.lax.scan(step, params["embed_tokens"][tokens], params["layers"])
+    x, _ = jax.lax.scan(step, _embed(params["embed_tokens"], tokens), params["layers"])
     return _rms_norm(x, params["norm"], config.rms_norm_eps)
 
 
 def sampling_weights(params: Params, *, dtype: str) -> Params:
-    """The weights as `forward_cached` wants them: one buffer per layer, matrices in `dtype`.
+    """The weights for `forward_cached`: whole over `fsdp`, a buffer per layer, matrices in `dtype`.
 
     Scanning would copy every weight, and the whole cache, for each sampled token.
     """
-    layers = [
-        {name: w[i].astype(dtype) if w.ndim == 3 else w[i] for name, w in params["layers"].items()}
-        for i in range(len(params["layers"]["q_proj"]))
-    ]
-    return params | {"layers": layers, "lm_head": output_weights(params).astype(dtype)}
+    stacks = {name: w.astype(dtype) if w.ndim == 3 else w for name, w in params["layers"].items()}
+    head = output_weights(params).astype(dtype)
+    whole = sharding.gather_weights(params | {"layers": stacks, "lm_head": head})
+    count = len(stacks["q_proj"])
+    layers = [{name: w[i] for name, w in whole["layers"].items()} for i in range(count)]
+    return whole | {"layers": layers}
 
 
 def forward_cached(
@@ -125,7 +139,7 @@ def forward_cached(
 ) -> tuple[jax.Array, list[Any]]:
     """`forward` on `sampling_weights`, with one cache per layer."""
     layer = jax.jit(Block(config, dtype, attend).apply)  # Traced once for all layers.
-    x, angles, new_caches = weights["embed_tokens"][tokens], _angles(config, positions), []
+    x, angles, new_caches = _embed(weights["embed_tokens"], tokens), _angles(config, positions), []
     for layer_weights, cache in zip(weights["layers"], caches, strict=True):
         x, cache = layer({"params": layer_weights}, x, angles, cache)
         new_caches.append(cache)
@@ -135,6 +149,15 @@ def forward_cached(
 def output_weights(params: Params) -> jax.Array:
     """[V, D] from hidden states to logits."""
     return params["lm_head" if "lm_head" in params else "embed_tokens"]
+
+
+def _embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Each device looks up its part of all its peers' tokens, so the table is never gathered."""
+    rows = sharding.gather(tokens, FSDP, 0) - sharding.index(TENSOR) * len(table)
+    x = jnp.where(((rows >= 0) & (rows < len(table)))[:, None], table[rows], 0)
+    if sharding.size(FSDP) > 1:
+        x = jax.lax.all_to_all(x, FSDP, 0, 1, tiled=True)
+    return fan_in(x)
 
 
 def _rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:

@@ -13,16 +13,26 @@ from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_MODULES = dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "self_attn.") | dict.fromkeys(
-    ("gate_proj", "up_proj", "down_proj"), "mlp."
-)
+_LAYER_NAMES = {
+    **{name: f"self_attn.{name}.weight" for name in ("o_proj", "q_norm", "k_norm")},
+    **{f"{x}_proj": f"self_attn.{x}_proj.weight" for x in "qkv"},
+    **{f"{x}_bias": f"self_attn.{x}_proj.bias" for x in "qkv"},
+    **{f"{x}_proj": f"mlp.{x}_proj.weight" for x in ("gate", "up", "down")},
+    **{f"{x}_layernorm": f"{x}_layernorm.weight" for x in ("input", "post_attention")},
+}
 
 
-def download(name: str) -> Path:
+def download(name: str, *, with_weights: bool) -> Path:
     """The cached folder of a model on the hub. Without a network, an earlier download serves."""
     import huggingface_hub
 
-    files = ["*.json", "*.jinja", "*.txt", "model*.safetensors", "tokenizer.model"]
+    files = [
+        "*.json",
+        "*.jinja",
+        "*.txt",
+        "tokenizer.model",
+        *["model*.safetensors"] * with_weights,
+    ]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The hub client lets its HTTP library's errors through.
@@ -38,11 +48,16 @@ def read_config(folder: Path) -> ModelConfig:
         raise UsageError(f"Cannot use {path}: {error}") from error
 
 
-def write_config(folder: Path, config: ModelConfig, eos_ids: Sequence[int], dtype: str) -> None:
-    """Writes `config.json` and `generation_config.json`."""
+def config_files(config: ModelConfig, eos_ids: Sequence[int], dtype: str) -> dict[str, str]:
+    """The texts of `config.json` and `generation_config.json`."""
     tokens = {"bos_token_id": None, "eos_token_id": eos_ids[0] if len(eos_ids) == 1 else eos_ids}
-    for name, content in (("config", config.to_hf(dtype) | tokens), ("generation_config", tokens)):
-        (folder / f"{name}.json").write_text(json.dumps(content, indent=2) + "\n")
+    files = {"config.json": config.to_hf(dtype) | tokens, "generation_config.json": tokens}
+    return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}
+
+
+def write_config(folder: Path, config: ModelConfig, eos_ids: Sequence[int], dtype: str) -> None:
+    for name, text in config_files(config, eos_ids, dtype).items():
+        (folder / name).write_text(text)
 
 
 def read_weights(folder: Path, config: ModelConfig) -> Params:
@@ -94,7 +109,7 @@ def _named(params: Params) -> Iterator[tuple[str, Any]]:
     yield "model.embed_tokens.weight", params["embed_tokens"]
     for name, stacked in params["layers"].items():
         for layer, tensor in enumerate(stacked):
-            yield f"model.layers.{layer}.{_MODULES.get(name, '')}{name}.weight", tensor
+            yield f"model.layers.{layer}.{_LAYER_NAMES[name]}", tensor
     yield "model.norm.weight", params["norm"]
     if "lm_head" in params:
         yield "lm_head.weight", params["lm_head"]

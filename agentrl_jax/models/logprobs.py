@@ -6,7 +6,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax import sharding
 from agentrl_jax.models.matmul import contract, contract_rows
+from agentrl_jax.sharding import FSDP, TENSOR
 
 
 def token_logprobs(
@@ -23,7 +25,7 @@ def token_logprobs(
 
     Args:
       hidden: [L, D] states.
-      weights: [V, D] output weights.
+      weights: [V, D] output weights, or this device's shard of them.
       targets: [L] ids.
       count: only the first `count` positions are real. Chunks past them cost nothing.
       dtype: of the products' operands.
@@ -34,7 +36,7 @@ def token_logprobs(
       [L] log-probabilities; 0 past `count`.
     """
     length, size = hidden.shape
-    chex.assert_shape([weights, targets], [(None, size), (length,)])
+    chex.assert_shape([weights, targets], [(None, size // sharding.size(FSDP)), (length,)])
     chunk = min(chunk, length)
     padding = -length % chunk
     hidden = jnp.pad(hidden, ((0, padding), (0, 0))).reshape(-1, chunk, size)
@@ -63,18 +65,21 @@ def _forward(
     targets: jax.Array,
     chunks: jax.Array,
 ) -> tuple[jax.Array, tuple]:
-    weights = weights.astype(dtype)
+    weights = sharding.gather(weights.astype(dtype), FSDP, 1)
+    targets -= sharding.index(TENSOR) * len(weights)
 
     def add_chunk(i: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logprobs, log_totals = state
+        chosen, log_totals = state
         logits = contract("td,vd->tv", hidden[i], weights, dtype) / temperature
-        log_total = jax.nn.logsumexp(logits, axis=1)
-        chosen = jnp.take_along_axis(logits, targets[i][:, None], axis=1)[:, 0]
-        return logprobs.at[i].set(chosen - log_total), log_totals.at[i].set(log_total)
+        own = jnp.take_along_axis(logits, targets[i][:, None], axis=1, mode="clip")[:, 0]
+        return chosen.at[i].set(own), log_totals.at[i].set(jax.nn.logsumexp(logits, axis=1))
 
+    # Replicas loop for different lengths, so the collectives wait until after it.
     zeros = jnp.zeros(targets.shape)
-    logprobs, log_totals = jax.lax.fori_loop(0, chunks, add_chunk, (zeros, zeros))
-    return logprobs, (hidden, weights, targets, chunks, log_totals)
+    chosen, log_totals = jax.lax.fori_loop(0, chunks, add_chunk, (zeros, zeros))
+    chosen = sharding.total(jnp.where((targets >= 0) & (targets < len(weights)), chosen, 0), TENSOR)
+    log_totals = jax.nn.logsumexp(sharding.gather(log_totals[None], TENSOR, 0), axis=0)
+    return chosen - log_totals, (hidden, weights, targets, chunks, log_totals)
 
 
 def _backward(dtype: str, temperature: float, saved: tuple, cotangent: jax.Array) -> tuple:
@@ -90,7 +95,8 @@ def _backward(dtype: str, temperature: float, saved: tuple, cotangent: jax.Array
         return d_hidden, d_weights + contract_rows(d_logits, hidden[i], dtype)
 
     zeros = jnp.zeros(hidden.shape), jnp.zeros(weights.shape)
-    return *jax.lax.fori_loop(0, chunks, add_chunk, zeros), None, None
+    d_hidden, d_weights = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
+    return sharding.total(d_hidden, TENSOR), sharding.scatter_total(d_weights, FSDP, 1), None, None
 
 
 _chunked.defvjp(_forward, _backward)

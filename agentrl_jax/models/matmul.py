@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from agentrl_jax import sharding
+from agentrl_jax.sharding import FSDP
+
 _FEW_TOKENS = 64
 
 
@@ -24,13 +27,15 @@ def contract_rows(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     return contract("...mr,...rn->...mn", left, b, dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
-    """[tokens, in] times the transpose of [out, in].
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def linear(x: jax.Array, weight: jax.Array, dtype: str, split: int = 1) -> jax.Array:
+    """[tokens, in] times the transpose of [out, in], whose dimension `split` is split over `fsdp`.
 
-    Autodiff would run the backward products in float32, the type of the result, and round the
-    weight's gradient to `dtype`. This runs them in `dtype` and keeps the gradient in float32.
+    Autodiff would run the backward products in float32, the type of the result, round the weight's
+    gradient to `dtype`, and keep the gathered weight. This runs them in `dtype`, keeps the gradient
+    in float32, and gathers again.
     """
+    weight = sharding.gather(weight.astype(dtype), FSDP, split)
     plain = functools.partial(contract, "ti,oi->to", dtype=dtype)
 
     def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -46,13 +51,16 @@ def _materialized(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
-def _forward(x: jax.Array, weight: jax.Array, dtype: str) -> tuple[jax.Array, tuple]:
-    return contract("ti,oi->to", x, weight, dtype), (x, weight)
+def _forward(x: jax.Array, weight: jax.Array, dtype: str, split: int) -> tuple[jax.Array, tuple]:
+    return linear(x, weight, dtype, split), (x, weight)
 
 
-def _backward(dtype: str, saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _backward(dtype: str, split: int, saved: tuple, cotangent: jax.Array) -> tuple:
     x, weight = saved
-    return contract("to,oi->ti", cotangent, weight, dtype), contract_rows(cotangent, x, dtype)
+    d_x = contract(
+        "to,oi->ti", cotangent, sharding.gather(weight.astype(dtype), FSDP, split), dtype
+    )
+    return d_x, sharding.scatter_total(contract_rows(cotangent, x, dtype), FSDP, split)
 
 
 linear.defvjp(_forward, _backward)

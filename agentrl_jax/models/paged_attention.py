@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax import sharding
+from agentrl_jax.hardware import Chip
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.matmul import contract
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
@@ -30,16 +32,17 @@ class PageTables(NamedTuple):
     starts: Any
 
 
-def empty_cache(config: ModelConfig, pages: int, dtype: str) -> list[tuple[jax.Array, jax.Array]]:
-    """Per layer, keys and values of shape [K, pages, PAGE, E].
+def empty_cache(config: ModelConfig, pages: int, dtype: str, chip: Chip) -> list[tuple]:
+    """Per layer, keys and values of shape [K, pages, PAGE, E], for this device's heads.
 
-    They hold the bits of `dtype` as integers. To scatter into or gather from a bfloat16 array,
-    XLA's CPU back end converts all of it to float32 and back.
+    Without kernels they hold the bits of `dtype` as integers. To scatter into or gather from a
+    bfloat16 array, XLA's CPU back end converts all of it to float32 and back.
     """
-    shape = config.num_key_value_heads, pages, PAGE, config.head_dim
-    bits = f"uint{8 * jnp.dtype(dtype).itemsize}"
+    heads = config.num_key_value_heads // sharding.size(sharding.TENSOR)
+    shape = heads, pages, PAGE, chip.head_size(config.head_dim)
+    kind = dtype if chip.kernels else f"uint{8 * jnp.dtype(dtype).itemsize}"
     return [
-        (jnp.zeros(shape, bits), jnp.zeros(shape, bits)) for _ in range(config.num_hidden_layers)
+        (jnp.zeros(shape, kind), jnp.zeros(shape, kind)) for _ in range(config.num_hidden_layers)
     ]
 
 
@@ -52,6 +55,7 @@ def paged_attention(
     tables: PageTables,
     positions: jax.Array,
     dtype: str,
+    chip: Chip,
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Writes new keys and values into the cache, then attends causally to each slot's context.
 
@@ -65,6 +69,7 @@ def paged_attention(
       tables: they cover `positions`.
       positions: [S, C]; `NO_POSITION` marks padding, which writes nothing.
       dtype: of the cache and the products' operands.
+      chip: if it has kernels, they do the reading.
 
     Returns:
       Outputs shaped like `q`, and the new cache.
@@ -74,35 +79,60 @@ def paged_attention(
     page = jnp.where(entry < 0, cache[0].shape[1], jnp.take_along_axis(tables.pages, entry, 1))
     offset = positions - jnp.take_along_axis(tables.starts, entry, 1)
 
+    def widened(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, cache[0].shape[-1] - head)])
+
     def write(pool: jax.Array, x: jax.Array) -> jax.Array:
-        bits = jax.lax.bitcast_convert_type(x.astype(dtype), pool.dtype)
+        bits = jax.lax.bitcast_convert_type(widened(x).astype(dtype), pool.dtype)
         where = jnp.arange(kv_heads), page.reshape(-1, 1), offset.reshape(-1, 1)
         return pool.at[where].set(bits, mode="drop")
 
-    keys, values = write(cache[0], k), write(cache[1], v)
+    cache = write(cache[0], k), write(cache[1], v)
     q = q.reshape(slots, chunk, kv_heads, group, head).transpose(2, 0, 1, 3, 4)
-    q = q.reshape(kv_heads, slots, chunk * group, head)
-    query_positions = jnp.repeat(positions, group, axis=1)[..., None]
+    q = widened(q.reshape(kv_heads, slots, chunk * group, head))
+    inputs = q, jnp.repeat(positions, group, axis=1), cache
+    used = entry.max(axis=1) + 1
+    if chip.kernels:
+        from agentrl_jax.models.kernels.paged import attend_to_pages  # Pallas is slow to import.
 
-    # Decoding has too few queries per key to repay a bfloat16 product.
-    product_type = "float32" if chunk == 1 else dtype
+        out = attend_to_pages(*inputs, tables.pages, _held(tables.starts), used, chip=chip)
+    else:
+        # Decoding has too few queries per key to repay a bfloat16 product.
+        out = _attend(*inputs, tables, used, dtype, "float32" if chunk == 1 else dtype)
+    out = out[..., :head].reshape(kv_heads, slots, chunk, group, head).transpose(1, 2, 0, 3, 4)
+    return out.reshape(-1, kv_heads, group, head), cache
+
+
+def _held(starts: jax.Array) -> jax.Array:
+    """[S, M + 1] starts to the [S, M, PAGE] position at each place; `NEVER` if it is not ours."""
+    held = starts[:, :-1, None] + jnp.arange(PAGE)
+    return jnp.where(held < starts[:, 1:, None], held, NEVER)
+
+
+def _attend(
+    q: jax.Array,
+    positions: jax.Array,
+    cache: tuple[jax.Array, jax.Array],
+    tables: PageTables,
+    used: jax.Array,
+    dtype: str,
+    product_type: str,
+) -> jax.Array:
+    """`kernels.paged.attend_to_pages` in plain XLA. All slots loop as long as the longest."""
+    kv_heads, slots, _, head = q.shape
 
     def add_block(i: int, running: RunningSoftmax) -> RunningSoftmax:
-        def entries(x: jax.Array, shift: int = 0) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(x, i * PAGES_PER_BLOCK + shift, PAGES_PER_BLOCK, 1)
+        def entries(x: jax.Array, extra: int = 0) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(x, i * PAGES_PER_BLOCK, PAGES_PER_BLOCK + extra, 1)
 
         def read(pool: jax.Array) -> jax.Array:
             where = jnp.arange(kv_heads)[:, None, None], entries(tables.pages)
             bits = pool.at[where].get(mode="promise_in_bounds").reshape(kv_heads, slots, -1, head)
             return jax.lax.bitcast_convert_type(bits, dtype)
 
-        held = entries(tables.starts)[..., None] + jnp.arange(PAGE)
-        held = jnp.where(held < entries(tables.starts, 1)[..., None], held, NEVER)
-        scores = contract("hsqe,hske->hsqk", q, read(keys), product_type)
-        scores = jnp.where(held.reshape(slots, 1, -1) <= query_positions, scores, HIDDEN)
-        return running.add(scores, read(values), product_type)
+        visible = _held(entries(tables.starts, 1)).reshape(slots, 1, -1) <= positions[..., None]
+        scores = contract("hsqe,hske->hsqk", q, read(cache[0]), product_type)
+        return running.add(jnp.where(visible, scores, HIDDEN), read(cache[1]), product_type)
 
-    blocks = entry.max() // PAGES_PER_BLOCK + 1
-    out = jax.lax.fori_loop(0, blocks, add_block, RunningSoftmax.start(q)).output()
-    out = out.reshape(kv_heads, slots, chunk, group, head).transpose(1, 2, 0, 3, 4)
-    return out.reshape(-1, kv_heads, group, head), (keys, values)
+    blocks = -(-used.max() // PAGES_PER_BLOCK)
+    return jax.lax.fori_loop(0, blocks, add_block, RunningSoftmax.start(q)).output()

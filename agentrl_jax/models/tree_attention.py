@@ -12,6 +12,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax.hardware import Chip
 from agentrl_jax.models.matmul import contract, contract_rows
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
 
@@ -23,6 +24,7 @@ def tree_attention(
     subtree_end: jax.Array,
     *,
     dtype: str,
+    chip: Chip | None = None,
     block: int = 128,
 ) -> jax.Array:
     """Token i attends to the tokens j with j <= i < subtree_end[j].
@@ -33,7 +35,8 @@ def tree_attention(
       v: [L, K, E] values.
       subtree_end: [L], above each token's own index.
       dtype: of the products' operands.
-      block: tokens per block.
+      chip: if it has kernels, they do the work.
+      block: tokens per block, without kernels.
 
     Returns:
       [L, K, G, E] outputs.
@@ -41,6 +44,10 @@ def tree_attention(
     length, kv_heads, group, head = q.shape
     chex.assert_shape([k, v], (length, kv_heads, head))
     chex.assert_shape(subtree_end, (length,))
+    if chip and chip.kernels:
+        from agentrl_jax.models.kernels import tree  # Pallas is slow to import.
+
+        return tree.tree_attention(q, k, v, subtree_end, dtype=dtype, chip=chip)
     block = min(block, length)
     padding = -length % block
 

@@ -1,48 +1,50 @@
 """The host loop that grows trees. It is the only impure part of a rollout."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from agentrl_jax import hardware
+from agentrl_jax import hosts, preemption
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Rules
 from agentrl_jax.envs.executor import Executor
-from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.models.paged_attention import PAGE
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import Replicas, stack
+from agentrl_jax.rollout.capacity import pool_size
 from agentrl_jax.rollout.growing import GrowingTree, Rollout
 from agentrl_jax.rollout.pool import Pool
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.tree.turns import Turns
 
-_PREFILL_SIZES = (4, 16, 64)  # Slots per call. Each size is one compiled program.
+PREFILL_SIZES = (4, 16, 64)  # Slots per call. Each size is one compiled program.
 _FEWEST_DECODE_SLOTS = 16
 _TREES_PER_BRANCHING = 8
-_KV_SHARE_OF_MEMORY = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
 class EngineOptions(Options):
     decode_slots: int = option(64, "Paths that each replica decodes at once.", low=1)
     kv_tokens: int | None = option(
-        None, "Size of each replica's KV pool. Unset: up to a fifth of its memory.", low=1
+        None, "Size of each replica's KV pool. Unset: by the free memory.", low=1
     )
     tool_timeout: float = option(60.0, "Seconds that a tool or scorer may take.", low=0.001)
     tool_workers: int = option(64, "Tool and scorer calls that may run at once.", low=1)
     deterministic: bool = option(False, "Wait for all tools, so that runs repeat bit for bit.")
+
+    def trees_at_once(self, trees: int, replicas: int) -> int:
+        """The most of a call's trees that a replica has any use for holding."""
+        return min(-(-trees // replicas), 2 * self.decode_slots)
 
 
 class Engine:
@@ -59,16 +61,19 @@ class Engine:
         options: EngineOptions,
         most_trees: int,
     ):
-        self.replicas, self.rules, self.growth, self.options = replicas, rules, growth, options
-        # Every turn, and the prompt, may leave a page partly empty.
-        per_path = rules.context // PAGE + rules.depth + 1
-        per_response = rules.longest_response // PAGE + rules.depth
-        per_tree = rules.longest_prompt // PAGE + 1 + growth.paths * per_response
-        trees = min(-(-most_trees // replicas.count), 2 * options.decode_slots)
-        self.pages = _pool_pages(config, dtype, options.kv_tokens, per_tree, trees)
-        stops = rules.stop_table(config.vocab_size)
+        config.check_mesh(replicas.shape)
+        self.rules, self.growth, self.options = rules, growth, options
+        self.local_replicas = replicas.local().count
+        trees = options.trees_at_once(most_trees, replicas.count)
+        self.pool = pool_size(config, dtype, replicas, rules, growth, options.kv_tokens, trees)
         self.sampler = Sampler(
-            config, dtype, sampling, stops, replicas, pages=self.pages, pages_per_path=per_path
+            config,
+            dtype,
+            sampling,
+            rules.stop_table(config.vocab_size),
+            replicas,
+            pages=self.pool.pages,
+            pages_per_path=self.pool.per_path,
         )
         self.pick = jax.jit(jax.vmap(functools.partial(_pick, growth), (None, 0, 0)))
 
@@ -83,20 +88,35 @@ class Engine:
     ) -> tuple[list[Rollout], collections.Counter[str]]:
         """Returns a rollout per task, in order, and counts of events and tokens.
 
+        Each host grows its share at its own pace, and all return the rollouts of all.
+
         Args:
           params: the policy, shared over the replicas.
           tasks: their prompts fit the rules' limit.
           key: from `step_key`.
           training: passed to the scorer.
-          on_tree: called whenever a tree is finished.
+          on_tree: called whenever this host finishes a tree.
+
+        Raises:
+          Preempted: on every host, if one was told to stop.
         """
-        options = self.options
-        with Executor(workers=options.tool_workers, timeout=options.tool_timeout) as executor:
-            self.sampler.load(params)
-            try:
-                return _Loop(self, executor, tasks, key, training, on_tree).run()
-            finally:
-                self.sampler.unload()
+        options, own, share = self.options, {i: tasks[i] for i in hosts.own_share(len(tasks))}, None
+        self.sampler.load(params)
+        try:
+            with (
+                Executor(workers=options.tool_workers, timeout=options.tool_timeout) as executor,
+                contextlib.suppress(preemption.Preempted),
+                preemption.interruptible(),
+            ):
+                share = _Loop(self, executor, own, key, training, on_tree).run()
+        finally:
+            self.sampler.unload()
+        rollouts, counts = dict[int, Rollout](), collections.Counter[str]()
+        for part in hosts.exchange(share):
+            if part is None:
+                raise preemption.Preempted
+            rollouts, counts = rollouts | part[0], counts + part[1]
+        return [rollouts[i] for i in range(len(tasks))], counts
 
 
 def step_key(seed: int, step: int) -> np.ndarray:
@@ -111,30 +131,32 @@ class _Loop:
         self,
         engine: Engine,
         executor: Executor,
-        tasks: Sequence[Task],
+        tasks: Mapping[int, Task],
         key: np.ndarray,
         training: bool,
         on_tree: Callable[[], None],
     ):
         self.engine, self.executor, self.key, self.on_tree = engine, executor, key, on_tree
         self.counts = collections.Counter[str]()
-        self.pools = [Pool(engine.pages, self.on_eviction) for _ in range(engine.replicas.count)]
+        self.pools = [
+            Pool(engine.pool.pages, self.on_eviction) for _ in range(engine.local_replicas)
+        ]
         self.evicted: list[tuple[int, GrowingTree]] = []  # A heap, oldest first.
         self.finished: dict[int, Rollout] = {}
         self.total = len(tasks)
         start = functools.partial(
             GrowingTree, training=training, submit=executor.submit, counts=self.counts
         )
-        self.unstarted = (start(i, t, engine.rules, engine.growth) for i, t in enumerate(tasks))
+        self.unstarted = (start(i, t, engine.rules, engine.growth) for i, t in tasks.items())
 
-    def run(self) -> tuple[list[Rollout], collections.Counter[str]]:
+    def run(self) -> tuple[dict[int, Rollout], collections.Counter[str]]:
         while len(self.finished) < self.total:
             self.admit()
             evictions = self.counts["evictions"]
             busy = self.prefill() or self.decode() or self.counts["evictions"] > evictions
             self.take_outcomes(wait=not busy)
             self.branch_or_finish()
-        return [self.finished[i] for i in range(self.total)], self.counts
+        return self.finished, self.counts
 
     def on_eviction(self, tree: GrowingTree) -> None:
         self.counts["evictions"] += 1
@@ -149,10 +171,10 @@ class _Loop:
             min(roomy, key=lambda pool: len(pool.trees)).trees.append(tree)
 
     def prefill(self) -> bool:
-        work = [list(itertools.islice(p.prefill_work(), _PREFILL_SIZES[-1])) for p in self.pools]
+        work = [list(itertools.islice(p.prefill_work(), PREFILL_SIZES[-1])) for p in self.pools]
         if not (wanted := max(map(len, work))):
             return False
-        size = max((n for n in _PREFILL_SIZES if n <= 1.5 * wanted), default=_PREFILL_SIZES[0])
+        size = max((n for n in PREFILL_SIZES if n <= 1.5 * wanted), default=PREFILL_SIZES[0])
         work = [pool.reserve(slots[:size]) for pool, slots in zip(self.pools, work, strict=True)]
         self.engine.sampler.prefill(work, size)
         self.counts["prefilled_tokens"] += sum(s.end - s.start for slots in work for s in slots)
@@ -206,18 +228,3 @@ def _pick(growth: Growth, key: jax.Array, turns: Turns, stream: jax.Array) -> ja
     for number in (stream[0], 0, stream[1]):
         key = jax.random.fold_in(key, number)
     return growth.branching(turns, key, count=growth.branches)
-
-
-def _pool_pages(
-    config: ModelConfig, dtype: str, kv_tokens: int | None, per_tree: int, trees: int
-) -> int:
-    if kv_tokens is None:
-        numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * PAGE
-        affordable = _KV_SHARE_OF_MEMORY * hardware.device_memory() / jnp.dtype(dtype).itemsize
-        return max(per_tree, min(trees * per_tree, int(affordable / numbers)))
-    if kv_tokens < per_tree * PAGE:
-        raise UsageError(
-            f"--kv_tokens={kv_tokens} cannot hold the largest tree that the limits allow. "
-            f"Raise it to {per_tree * PAGE}, or lower --max_response_tokens."
-        )
-    return kv_tokens // PAGE

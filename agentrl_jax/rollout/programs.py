@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from agentrl_jax import sharding
+from agentrl_jax.hardware import Chip
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.matmul import linear
@@ -56,10 +58,16 @@ class Decoded(NamedTuple):
 
 
 def prefill(
-    weights: decoder.Params, cache: Any, slots: PrefillSlots, *, config: ModelConfig, dtype: str
+    weights: decoder.Params,
+    cache: Any,
+    slots: PrefillSlots,
+    *,
+    config: ModelConfig,
+    dtype: str,
+    chip: Chip,
 ) -> tuple[Any, jax.Array]:
     """Returns the cache with the tokens added, and [S, D] states after each slot's last token."""
-    hidden, cache = _extend(config, dtype, weights, cache, *slots)
+    hidden, cache = _extend(config, dtype, chip, weights, cache, *slots)
     last = (slots.positions != NO_POSITION).sum(axis=1) - 1
     return cache, hidden[jnp.arange(len(last)), last]
 
@@ -73,6 +81,7 @@ def decode(
     *,
     config: ModelConfig,
     dtype: str,
+    chip: Chip,
     sampling: Sampling,
 ) -> tuple[Any, Decoded]:
     """Samples until a quarter of the paths have paused, so that the host can refill their slots.
@@ -96,11 +105,11 @@ def decode(
     def step(state: tuple[jax.Array, Any, Decoded]) -> tuple[jax.Array, Any, Decoded]:
         i, cache, out = state
         active = is_active(out)
-        logits = linear(out.hidden, weights["lm_head"], dtype)
+        logits = sharding.gather(linear(out.hidden, weights["lm_head"], dtype), sharding.TENSOR, 1)
         tokens, logprobs = sample(logits, uniforms[:, i], sampling)
         positions = jnp.where(active, slots.position + i, NO_POSITION)
         hidden, cache = _extend(
-            config, dtype, weights, cache, tokens[:, None], positions[:, None], slots.tables
+            config, dtype, chip, weights, cache, tokens[:, None], positions[:, None], slots.tables
         )
         out = Decoded(
             out.tokens.at[:, i].set(tokens),
@@ -119,13 +128,16 @@ def decode(
 def _extend(
     config: ModelConfig,
     dtype: str,
+    chip: Chip,
     weights: decoder.Params,
     cache: Any,
     tokens: jax.Array,
     positions: jax.Array,
     tables: PageTables,
 ) -> tuple[jax.Array, Any]:
-    attend = functools.partial(paged_attention, tables=tables, positions=positions, dtype=dtype)
+    attend = functools.partial(
+        paged_attention, tables=tables, positions=positions, dtype=dtype, chip=chip
+    )
     hidden, cache = decoder.forward_cached(
         config, weights, tokens.ravel(), positions.ravel(), attend, cache, dtype=dtype
     )

@@ -4,8 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from agentrl_jax import sharding
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.paged_attention import (
@@ -16,7 +19,7 @@ from agentrl_jax.models.paged_attention import (
     PageTables,
     empty_cache,
 )
-from agentrl_jax.replicas import Replicas, stack, unstack
+from agentrl_jax.replicas import EACH, SAME, Replicas, stack, unstack
 from agentrl_jax.rollout import programs
 from agentrl_jax.rollout.pool import Slot
 from agentrl_jax.rollout.sampling import Sampling
@@ -25,7 +28,8 @@ from agentrl_jax.rollout.sampling import Sampling
 class Sampler:
     """Holds the sampling weights and the cache from `load` until `unload`.
 
-    `prefill` and `decode` take a list of slots per replica, each padded to `size`.
+    `prefill` and `decode` take a list of slots for each replica of this host, padded to `size`.
+    They involve no other host.
     """
 
     def __init__(
@@ -41,34 +45,36 @@ class Sampler:
     ):
         self._hidden_size = config.hidden_size
         self._entries = -(-pages_per_path // PAGES_PER_BLOCK) * PAGES_PER_BLOCK
-        self._stop_table = replicas.share(stop_table)
-        bind = functools.partial
-        self._convert = replicas.compile(
-            bind(decoder.sampling_weights, dtype=dtype), shared=1, shared_result=True
+        self._localize, local, bind = replicas.localize, replicas.local(), functools.partial
+        self._stop_table = local.share(stop_table)
+        convert, shapes = bind(decoder.sampling_weights, dtype=dtype), decoder.param_shapes(config)
+        weights = sharding.specs(jax.eval_shape(convert, shapes), without=sharding.FSDP)
+        cache = PartitionSpec(sharding.REPLICA, sharding.TENSOR)
+        model: dict[str, Any] = {"config": config, "dtype": dtype, "chip": replicas.chip}
+        self._convert = replicas.compile(convert, (sharding.specs(shapes),), weights)
+        self._empty_cache = local.compile(bind(empty_cache, pages=pages, **model), (), cache)
+        self._prefill = local.compile(
+            bind(programs.prefill, **model), (weights, cache, EACH), (cache, EACH), donate=[1]
         )
-        self._empty_cache = replicas.compile(bind(empty_cache, config, pages, dtype), shared=0)
-        self._prefill = replicas.compile(
-            bind(programs.prefill, config=config, dtype=dtype), shared=1, donate=[1]
-        )
-        self._decode = replicas.compile(
-            bind(programs.decode, config=config, dtype=dtype, sampling=sampling),
-            shared=3,
+        self._decode = local.compile(
+            bind(programs.decode, sampling=sampling, **model),
+            (weights, SAME, SAME, cache, EACH),
+            (cache, EACH),
             donate=[3],
         )
         self._weights: Any = None
         self._cache: Any = None
 
     def load(self, params: decoder.Params) -> None:
-        self._weights, self._cache = self._convert(params), self._empty_cache()
+        """Reshards the weights for decoding. All hosts must call it."""
+        self._weights, self._cache = self._localize(self._convert(params)), self._empty_cache()
 
     def unload(self) -> None:
         self._weights = self._cache = None
 
     def prefill(self, work: Sequence[Sequence[Slot]], size: int) -> None:
         """Caches the slots' tokens."""
-        arrays = stack([self._prefill_slots(slots, size) for slots in work])
-        self._cache, hidden = self._prefill(self._weights, self._cache, arrays)
-        for slots, states in zip(work, unstack(hidden), strict=True):
+        for slots, states in zip(work, unstack(self.start_prefill(work, size)), strict=True):
             for slot, state in zip(slots, states, strict=False):
                 slot.turn.cached, slot.turn.hidden = slot.end, state.copy()
 
@@ -76,10 +82,8 @@ class Sampler:
         self, work: Sequence[Sequence[Slot]], size: int, key: np.ndarray
     ) -> list[list[tuple[list[int], list[float], int]]]:
         """Returns each slot's new tokens, which are cached, their log-probs and its stop state."""
-        arrays = stack([self._decode_slots(slots, size) for slots in work])
-        self._cache, outs = self._decode(self._weights, self._stop_table, key, self._cache, arrays)
         results = []
-        for slots, out in zip(work, unstack(outs), strict=True):
+        for slots, out in zip(work, unstack(self.start_decode(work, size, key)), strict=True):
             sampled = []
             for slot, tokens, logprobs, count, hidden, state in zip(slots, *out, strict=False):
                 if not np.isfinite(logprobs[:count]).all():
@@ -88,6 +92,20 @@ class Sampler:
                 sampled.append((tokens[:count].tolist(), logprobs[:count].tolist(), int(state)))
             results.append(sampled)
         return results
+
+    def start_prefill(self, work: Sequence[Sequence[Slot]], size: int) -> jax.Array:
+        """Runs the program, and leaves its result on the devices."""
+        arrays = stack([self._prefill_slots(slots, size) for slots in work])
+        self._cache, hidden = self._prefill(self._weights, self._cache, arrays)
+        return hidden
+
+    def start_decode(
+        self, work: Sequence[Sequence[Slot]], size: int, key: np.ndarray
+    ) -> programs.Decoded:
+        """Runs the program, and leaves its result on the devices."""
+        arrays = stack([self._decode_slots(slots, size) for slots in work])
+        self._cache, out = self._decode(self._weights, self._stop_table, key, self._cache, arrays)
+        return out
 
     def _prefill_slots(self, slots: Sequence[Slot], size: int) -> programs.PrefillSlots:
         tokens = np.zeros((size, programs.PREFILL_CHUNK), np.int32)

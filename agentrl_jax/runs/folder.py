@@ -1,12 +1,14 @@
 """The layout of a run folder, and its plain files."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping
-from pathlib import Path
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentrl_jax.errors import UsageError
+from agentrl_jax.runs.storage import append, is_remote, locate, write_whole
 
 FORMAT_VERSION = 1
 
@@ -14,8 +16,8 @@ FORMAT_VERSION = 1
 class RunFolder:
     """Paths into one run. Constructing it touches no file."""
 
-    def __init__(self, path: str | Path):
-        self.path = Path(path).expanduser().absolute()
+    def __init__(self, path: str | os.PathLike):
+        self.path = locate(path)
         self.flags = self.path / "config.flags"
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model"
@@ -26,19 +28,24 @@ class RunFolder:
 
     def command(self) -> str | None:
         """The command that made the run, or None if there is no run here."""
-        if not self._manifest.exists():
-            return None
         try:
             manifest = json.loads(self._manifest.read_bytes())
             check_format(manifest["format_version"], self.path)
             return manifest["command"]
-        except (json.JSONDecodeError, KeyError, TypeError) as error:
-            raise UsageError(f"{self._manifest} is damaged: {error!r}") from error
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except UsageError:
+            raise
+        except Exception as error:  # The storage client's errors have no common class.
+            raise UsageError(f"Cannot read {self._manifest}: {error!r}") from error
 
     def saved_steps(self) -> list[int]:
-        """The steps with a checkpoint, oldest first. Orbax names one only once it is whole."""
-        names = (path.name for path in self.checkpoints.glob("*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        """The steps with a whole checkpoint, oldest first."""
+        # Orbax renames a local folder once it is whole. A bucket cannot, so it adds a file.
+        folders = list(self.checkpoints.glob("*"))
+        if is_remote(self.path):
+            folders = [path for path in folders if (path / "commit_success.txt").exists()]
+        return sorted(int(path.name) for path in folders if path.name.isdecimal())
 
     def check_usable(self, command: str) -> None:
         """Refuses a folder in which `command` would overwrite what it did not write."""
@@ -54,20 +61,34 @@ class RunFolder:
     def begin(self, command: str, flags: str) -> None:
         """Creates the folder if need be, and records the settings."""
         manifest = {"format_version": FORMAT_VERSION, "command": command}
+        write_whole(self._manifest, json.dumps(manifest) + "\n")
+        write_whole(self.flags, flags)
+
+    def write_failure(self, reason: str) -> UsageError:
+        kept = ""
+        with contextlib.suppress(OSError):
+            if steps := self.saved_steps():
+                kept = f" Fix that, and the run resumes after step {steps[-1]}."
+        return UsageError(f"Cannot write to --run_dir={self.path}: {reason}.{kept}")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Explains a failure to write, such as a full disk."""
         try:
-            write_whole(self._manifest, json.dumps(manifest) + "\n")
-            write_whole(self.flags, flags)
+            yield
         except OSError as error:
-            raise UsageError(f"Cannot write to --run_dir={self.path}: {error.strerror}.") from error
+            raise self.write_failure(error.strerror or str(error)) from error
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """One record per step. A last line that a crash cut short is left out."""
         text = self.metrics.read_text() if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        try:
+            return [json.loads(line) for line in text.split("\n")[:-1]]
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{self.metrics} has a damaged line: {error.doc[:60]!r}") from error
 
     def add_metrics(self, record: Mapping[str, Any]) -> None:
-        with self.metrics.open("a") as file:
-            file.write(to_json(record) + "\n")
+        append(self.metrics, to_json(record) + "\n")
 
     def add_trees(self, step: int, trees: list[dict[str, Any]]) -> None:
         write_whole(self.trees / f"{step}.json", to_json(trees) + "\n")
@@ -100,11 +121,3 @@ def to_json(value: Any) -> str:
         return None if isinstance(x, float) and not math.isfinite(x) else x
 
     return json.dumps(strict(value))
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Replaces a file in one step, so that a crash leaves the old text or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, "utf-8")
-    partial.replace(path)

@@ -1,6 +1,9 @@
-"""A run's Orbax checkpoints."""
+"""A run's Orbax checkpoints. Every host calls these, and reads or writes only its own shards."""
 
-import shutil
+import contextlib
+import json
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,66 +24,111 @@ class Progress(NamedTuple):
 
 
 class Checkpoints:
-    """Writes `checkpoints/STEP`, keeping the newest `keep`. Use as a context manager."""
+    """Writes `checkpoints/STEP` in the background. Use as a context manager.
+
+    It keeps the newest `keep`, and deletes an older one only once its successor is whole.
+    """
 
     def __init__(self, run: RunFolder, keep: int):
         self._run = run
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(run.checkpoints, options=options)
+        with self._explained():
+            self._manager = ocp.CheckpointManager(run.checkpoints, options=options)
 
     def __enter__(self) -> "Checkpoints":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._manager.close()  # Waits for a save that is under way.
+        with self._explained():
+            self._manager.close()  # Waits for a save that is under way.
 
     def save(self, state: TrainState, progress: Progress) -> None:
+        sums = {name: _checksum(part) for name, part in state._asdict().items()}
+        record = {"format_version": FORMAT_VERSION, **progress._asdict(), "checksums": sums}
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(state.params),
             optimizer=ocp.args.StandardSave(state.optimizer),
-            progress=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **progress._asdict()}),
+            progress=ocp.args.JsonSave(record),
         )
-        self._manager.save(progress.step, args=items, force=True)
+        with self._explained():
+            self._manager.save(progress.step, args=items, force=True)
 
     def save_reference(self, reference: Params) -> None:
         """The frozen weights never change, so the run holds one copy for all its checkpoints."""
-        shutil.rmtree(self._run.reference, ignore_errors=True)
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(self._run.reference, reference)
+        with self._explained(), ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(self._run.reference, reference, force=True)
+
+    def check(self) -> None:
+        """Raises if a save has failed."""
+        with self._explained():
+            self._manager.check_for_errors()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax passes on its storage layers' errors, of any class.
+            raise self._run.write_failure(_reason(error)) from error
 
 
 def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Progress]:
     """The state after `step`, with the shapes and shardings of the abstract state `like`."""
-    progress, folder = _read_progress(run, step), run.checkpoints / str(step)
-    state = TrainState(
-        _read(folder / "params", like.params),
-        _read(folder / "optimizer", like.optimizer),
-        like.reference and _read(run.reference, like.reference),
-    )
-    return state, progress
+    with _reading(run, step) as record:
+        folder = run.checkpoints / str(step)
+        paths = folder / "params", folder / "optimizer", run.reference
+        parts = zip(TrainState._fields, paths, like, strict=True)
+        state: Any = (
+            part and _read(path, part, record["checksums"][name]) for name, path, part in parts
+        )
+        return TrainState(*state), Progress(record["step"], record["position"])
 
 
 def restore_params(run: RunFolder, step: int, shapes: Params) -> Params:
     """The weights after `step`, on the host."""
-    _read_progress(run, step)
     like = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-    return _read(run.checkpoints / str(step) / "params", like)
+    with _reading(run, step) as record:
+        return _read(run.checkpoints / str(step) / "params", like, record["checksums"]["params"])
 
 
-def _read_progress(run: RunFolder, step: int) -> Progress:
-    path = run.checkpoints / str(step) / "progress"
+@contextlib.contextmanager
+def _reading(run: RunFolder, step: int) -> Iterator[dict[str, Any]]:
+    """Yields the checkpoint's record. It never falls back by itself: the fault may be passing."""
+    folder = run.checkpoints / str(step)
     try:
-        progress = ocp.Checkpointer(ocp.JsonCheckpointHandler()).restore(path)
-        version = progress["format_version"]
-    except (OSError, ValueError, KeyError) as error:
-        raise UsageError(f"Cannot read the checkpoint {path}: {error}") from error
-    check_format(version, path.parent)
-    return Progress(progress["step"], progress["position"])
+        record = json.loads((folder / "progress/metadata").read_bytes())
+        check_format(record["format_version"], folder)
+        yield record
+    except UsageError:
+        raise
+    except Exception as error:
+        advice = "There is no earlier one."
+        if earlier := [saved for saved in run.saved_steps() if saved < step]:
+            advice = f"If it is damaged, move it out of the run, and step {earlier[-1]} is used."
+        message = f"Cannot read the checkpoint {folder} ({_reason(error)}). {advice}"
+        raise UsageError(message) from error
 
 
-def _read(path: Any, like: Any) -> Any:
-    try:
-        with ocp.StandardCheckpointer() as checkpointer:
-            return checkpointer.restore(path, like)
-    except Exception as error:  # Orbax wraps its storage layer's errors in the base class.
-        raise UsageError(f"Cannot read the checkpoint {path}: {str(error)[:300]}") from error
+def _read(path: Any, like: Any, checksum: int) -> Any:
+    with ocp.StandardCheckpointer() as checkpointer:
+        values = checkpointer.restore(path, like)
+    if _checksum(values) != checksum:
+        raise ValueError(f"{path} does not hold the numbers that were saved")
+    return values
+
+
+def _checksum(values: Any) -> int:
+    """The sum of all 32-bit words, which is the same on any mesh."""
+    leaves = jax.tree.leaves(values)
+    on_devices = leaves and isinstance(leaves[0], jax.Array)
+    return sum(map(int, (jax.jit(_word_sums) if on_devices else _word_sums)(leaves))) % 2**32
+
+
+def _word_sums(leaves: list[Any]) -> list[Any]:
+    return [x.view("uint32").sum(dtype="uint32") for x in leaves]
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    text = " ".join(str(error).split()) or type(error).__name__
+    return found[1] if (found := re.search(r"OS error \d+: \w+ ([^\]]+)", text)) else text[:200]

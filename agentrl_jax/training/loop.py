@@ -1,14 +1,17 @@
 """The loop that all training shares: steps, records, checkpoints and resuming."""
 
+import contextlib
 import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from agentrl_jax import hardware
+from agentrl_jax import hardware, hosts, preemption
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.options import Options, option
+from agentrl_jax.preemption import Preempted
+from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
 from agentrl_jax.training.policy import Policy
@@ -20,7 +23,9 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions(Options):
-    run_dir: str | None = option(None, "The run's folder. If it holds a run, that run resumes.")
+    run_dir: str | None = option(
+        None, "A folder or gs:// path. If it holds a run, that run resumes."
+    )
     steps: int = option(100, "In total, so raising it continues a finished run.", low=1)
     seed: int = option(0, "For the order of tasks, and for sampling.", low=0)
     save_every: int = option(50, "Steps between checkpoints. The last is always saved.", low=1)
@@ -41,39 +46,76 @@ class Trainer(Protocol):
     updater: Updater
 
     def step(self, state: TrainState, step: int, position: int) -> StepResult:
-        """Runs the `step`-th step, counted from 1. `state` is consumed."""
+        """Runs the `step`-th step, from 1. Unless it is `Preempted`, it consumes `state`."""
 
 
 def train(
     trainer: Trainer,
     policy: Policy,
+    replicas: MeshReplicas,
     run: RunFolder,
     options: RunOptions,
     evaluate: Callable[[Params], dict[str, Any]] | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Trains from the run's latest checkpoint, or from `policy`, and yields each step's metrics."""
-    with Checkpoints(run, options.keep_checkpoints) as checkpoints:
-        if saved := run.saved_steps():
-            _log.info("Resuming %s after step %d.", run.path, saved[-1])
-            state, progress = restore(run, saved[-1], trainer.updater.abstract_state())
-        else:
-            state, progress = trainer.updater.start(policy.read_params()), Progress()
-            policy.describe(run.model)
-            if state.reference:
-                checkpoints.save_reference(state.reference)
-        run.rewind(progress.step)
-        for step in range(progress.step + 1, options.steps + 1):
-            began, compiled = time.perf_counter(), hardware.compilations()
-            state, position, metrics, trees = trainer.step(state, step, progress.position)
-            progress = Progress(step, position)
-            record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
-            if evaluate and step % options.eval_every == 0:
-                scores = evaluate(state.params)
-                record |= {f"eval_{name}": scores[name] for name in ("n", "em", "f1", "by_source")}
-            record["compiles"] = hardware.compilations() - compiled
-            if trees:
-                run.add_trees(step, trees)
-            run.add_metrics(record)
-            if step % options.save_every == 0 or step == options.steps:
+    """Trains from the run's latest checkpoint, or from `policy`, and yields each step's metrics.
+
+    Raises:
+      Preempted: after SIGTERM to any host, once the last whole step is saved.
+    """
+    with Checkpoints(run, options.keep_checkpoints) as checkpoints, preemption.listening():
+        state, progress = _start(trainer.updater, policy, replicas, run, checkpoints)
+        saved = progress
+        try:
+            for step in range(progress.step + 1, options.steps + 1):
+                began, compiled = time.perf_counter(), hardware.compilations()
+                state, position, metrics, trees = trainer.step(state, step, progress.position)
+                progress = Progress(step, position)
+                record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
+                if evaluate and step % options.eval_every == 0:
+                    record |= _evaluation(evaluate, state.params)
+                record["compiles"] = hardware.compilations() - compiled
+                _record(run, record, trees)
+                checkpoints.check()
+                if step % options.save_every == 0 or step == options.steps:
+                    checkpoints.save(state, saved := progress)
+                yield record
+                if any(hosts.exchange(preemption.requested())):
+                    raise Preempted
+        except Preempted:
+            if progress != saved:
                 checkpoints.save(state, progress)
-            yield record
+            raise Preempted(f"The run resumes after step {progress.step}.") from None
+
+
+def _start(
+    updater: Updater, policy: Policy, replicas: MeshReplicas, run: RunFolder, saves: Checkpoints
+) -> tuple[TrainState, Progress]:
+    if steps := run.saved_steps():
+        _log.info("Resuming %s after step %d.", run.path, steps[-1])
+        state, progress = restore(run, steps[-1], replicas.abstract(updater.state_shapes()))
+    else:
+        state, progress = updater.start(policy.read_params()), Progress()
+        if state.reference:
+            saves.save_reference(state.reference)
+    if hosts.is_first():
+        with run.writing():
+            if not steps:
+                policy.describe(run.model)
+            run.rewind(progress.step)
+    return state, progress
+
+
+def _evaluation(evaluate: Callable[[Params], dict[str, Any]], params: Params) -> dict[str, Any]:
+    with contextlib.suppress(Preempted):
+        scores = evaluate(params)
+        return {f"eval_{name}": scores[name] for name in ("n", "em", "f1", "by_source")}
+    _log.warning("SIGTERM cut the evaluation short, so this step has no scores.")
+    return {}
+
+
+def _record(run: RunFolder, record: dict[str, Any], trees: list[dict[str, Any]]) -> None:
+    if hosts.is_first():
+        with run.writing():
+            if trees:
+                run.add_trees(record["step"], trees)
+            run.add_metrics(record)

@@ -1,5 +1,6 @@
 """What `--model` names: a hub model, a Hugging Face folder or a run folder. And its export."""
 
+import atexit
 import dataclasses
 import functools
 import re
@@ -8,11 +9,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from etils import epath
+
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models import huggingface
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.storage import is_remote, write_whole
 from agentrl_jax.text.chat import TEXT_FILES, Chat
 from agentrl_jax.training.checkpoints import restore_params
 
@@ -31,30 +35,33 @@ class Policy:
     folder: Path
     read_params: Callable[[], Params]
 
-    def describe(self, folder: Path, dtype: str = "float32") -> None:
+    def describe(self, folder: epath.PathLike, dtype: str = "float32") -> None:
         """Writes all of a Hugging Face folder but the weights."""
-        folder.mkdir(exist_ok=True)
-        huggingface.write_config(folder, self.config, self.chat.eos_ids, dtype)
+        folder = epath.Path(folder)
+        for name, text in huggingface.config_files(self.config, self.chat.eos_ids, dtype).items():
+            write_whole(folder / name, text)
         for name in TEXT_FILES:
-            (folder / name).unlink(missing_ok=True)
             if (self.folder / name).exists():
-                shutil.copyfile(self.folder / name, folder / name)
+                write_whole(folder / name, (self.folder / name).read_bytes())
+            elif (folder / name).exists():
+                (folder / name).unlink()
+
+
+def open_config(name: str) -> ModelConfig:
+    """A model's shape, without fetching its weights."""
+    run = RunFolder(name)
+    return huggingface.read_config(_local(run.model) if run.command() else _folder(name, False))
 
 
 def open_policy(name: str) -> Policy:
     """A run folder stands for its latest checkpoint."""
-    folder = Path(name).expanduser()
-    if (run := RunFolder(folder)).command():
+    if (run := RunFolder(name)).command():
         if not (steps := run.saved_steps()):
-            raise UsageError(f"The run in {folder} has no checkpoint yet.")
-        folder, config = run.model, huggingface.read_config(run.model)
+            raise UsageError(f"The run in {run.path} has no checkpoint yet.")
+        config = huggingface.read_config(folder := _local(run.model))
         read = functools.partial(restore_params, run, steps[-1], param_shapes(config))
     else:
-        if not folder.is_dir():
-            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-                raise UsageError(f"--model={name} is neither a folder nor a name on the hub.")
-            folder = huggingface.download(name)
-        config = huggingface.read_config(folder)
+        config = huggingface.read_config(folder := _folder(name, True))
         read = functools.partial(huggingface.read_weights, folder, config)
     chat = Chat.load(folder)
     if chat.tokenizer.size > config.vocab_size:
@@ -77,3 +84,21 @@ def export(policy: Policy, output: Path, dtype: str = "float32") -> None:
             partial.replace(output)
     except OSError as error:
         raise UsageError(f"Cannot write --output={output}: {error.strerror}.") from error
+
+
+def _folder(name: str, with_weights: bool) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UsageError(f"--model={name} is neither a folder nor a run nor a name on the hub.")
+    return huggingface.download(name, with_weights=with_weights)
+
+
+def _local(folder: epath.Path) -> Path:
+    """The folder, or a copy that lasts as long as the process: tokenizers read only local files."""
+    if not is_remote(folder):
+        return Path(folder)
+    atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp()), ignore_errors=True)
+    for file in folder.glob("*.*"):
+        (copy / file.name).write_bytes(file.read_bytes())
+    return copy

@@ -14,7 +14,7 @@ from agentrl_jax.estimators import Credit, Turns
 from agentrl_jax.methods.method import Method
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import Replicas, stack, unstack
+from agentrl_jax.replicas import EACH, Replicas, stack, unstack
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.rollout.sampling import Sampling
@@ -59,7 +59,8 @@ class Reinforce:
         method, batch, sampling = settings.method, settings.batch, settings.sampling
         if not sampling.temperature:
             raise UsageError("--temperature=0 makes all paths equal. Training needs more than 0.")
-        self._replicas, self._rules, self._tasks, self._settings = replicas, rules, tasks, settings
+        self._local, self._rules, self._tasks = replicas.local(), rules, tasks
+        self._settings = settings
         self.engine = Engine(
             config,
             dtype,
@@ -84,7 +85,8 @@ class Reinforce:
         def credit(turns: Turns) -> Credit:
             return jax.vmap(method.credit)(turns)
 
-        self._credit = replicas.compile(credit, shared=0)
+        # Every host credits all trees, since each must know the whole mini-batch to pack it.
+        self._credit = self._local.compile(credit, (EACH,), EACH)
 
     def step(self, state: TrainState, step: int, position: int) -> StepResult:
         batch, began = self._settings.batch, time.perf_counter()
@@ -117,7 +119,7 @@ class Reinforce:
         """Drops the unscored paths, brings each tree to its number of rows, and credits it."""
         rng = np.random.default_rng([self._settings.seed, step])
         trees = [r.tree.keep(r.scores).resize(self._settings.method.leaves, rng) for r in rollouts]
-        count = self._replicas.count
+        count = self._local.count
         turns = [tree.turns for tree in trees + trees[:1] * (-len(trees) % count)]
         credits = self._credit(stack([stack(turns[i::count]) for i in range(count)]))
         by_replica = [unstack(own) for own in unstack(credits)]

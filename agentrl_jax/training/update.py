@@ -1,4 +1,4 @@
-"""The bodies of an update: pure functions for one replica, on packed trees."""
+"""The bodies of an update: pure functions for one device, on packed trees."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from agentrl_jax import sharding
 from agentrl_jax.estimators import kl_penalty
 from agentrl_jax.estimators.rows import UNTRAINED
+from agentrl_jax.hardware import Chip
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.logprobs import token_logprobs
 from agentrl_jax.models.tree_attention import tree_attention
-from agentrl_jax.replicas import AXIS
 from agentrl_jax.tree.packing import Packed
 
 
@@ -69,13 +70,15 @@ class Forward:
     dtype: str
     temperature: float
     keep_tokens: int
+    chip: Chip | None = None
 
 
 def target_logprobs(forward: Forward, params: Params, packed: Packed) -> jax.Array:
     """[L] log-probabilities of `packed.targets`."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-        return tree_attention(q, k, v, jnp.asarray(packed.subtree_end), dtype=forward.dtype), cache
+        ends = jnp.asarray(packed.subtree_end)
+        return tree_attention(q, k, v, ends, dtype=forward.dtype, chip=forward.chip), cache
 
     tokens, positions = jnp.asarray(packed.tokens), jnp.asarray(packed.positions)
     hidden = decoder.forward(
@@ -127,7 +130,7 @@ def accumulate(
         return out.loss + objective.kl_weight * kl, sums
 
     (loss, sums), gradient = jax.value_and_grad(loss_of, has_aux=True)(params)
-    return jax.tree.map(jnp.add, totals, jax.lax.psum(Totals(gradient, loss, *sums), AXIS))
+    return jax.tree.map(jnp.add, totals, sharding.replica_totals(Totals(gradient, loss, *sums)))
 
 
 def apply(
@@ -140,7 +143,7 @@ def apply(
     max_grad_norm: float,
 ) -> tuple[Params, optax.OptState, dict[str, jax.Array]]:
     """One AdamW step on the clipped gradient. If anything is not finite, nothing changes."""
-    norm = optax.tree.norm(totals.gradient)
+    norm = sharding.global_norm(totals.gradient)
     clipped = optax.tree.scale(jnp.minimum(1, max_grad_norm / norm), totals.gradient)
     direction, moments = optax.scale_by_adam().update(clipped, optimizer)
     moved = jax.tree.map(lambda w, d: w - learning_rate * (d + weight_decay * w), params, direction)

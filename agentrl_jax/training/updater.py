@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from agentrl_jax import estimators, hardware
+from agentrl_jax import estimators, sharding
 from agentrl_jax.estimators.rows import UNTRAINED
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import Replicas, stack
+from agentrl_jax.replicas import EACH, SAME, Replicas, stack
 from agentrl_jax.training import update
 from agentrl_jax.training.update import Baselines, RowInputs, TrainState
 from agentrl_jax.tree.packing import Packed, pack
@@ -82,19 +81,29 @@ class Updater:
         most_rows: int,
         width: int,
     ):
+        config.check_mesh(replicas.shape)
         self._replicas, self._objective, self._options = replicas, objective, options
         self._config, self._shape = config, (most_rows, width)
-        forward = update.Forward(config, dtype, temperature, _keep_tokens(config, options))
-        bind, shared = functools.partial, functools.partial(replicas.compile, shared_result=True)
-        self._score = replicas.compile(bind(update.target_logprobs, forward), shared=1)
-        # Placed like real scores, so that one program serves with and without those.
-        self._blank = replicas.compile(bind(jnp.zeros_like, dtype=float), shared=0)
-        self._init_optimizer = shared(update.init_optimizer, shared=1)
-        self._zero = shared(update.zero_totals, shared=1)
-        self._accumulate = shared(bind(update.accumulate, forward, objective), shared=2, donate=[1])
+        self.keep_tokens = keep_tokens(config, options, replicas)
+        forward = update.Forward(config, dtype, temperature, self.keep_tokens, replicas.chip)
+        weights, moments, _ = sharding.specs(self.state_shapes())
+        totals = sharding.specs(jax.eval_shape(update.zero_totals, param_shapes(config)))
+        bind, build = functools.partial, replicas.compile
+        self._score = build(bind(update.target_logprobs, forward), (weights, EACH), EACH)
+        self._init_optimizer = build(update.init_optimizer, (weights,), moments)
+        self._zero = build(update.zero_totals, (weights,), totals)
+        self._accumulate = build(
+            bind(update.accumulate, forward, objective),
+            (weights, totals, EACH, EACH, EACH),
+            totals,
+            donate=[1],
+        )
         decay, norm = options.weight_decay, options.max_grad_norm
-        self._apply = shared(
-            bind(update.apply, weight_decay=decay, max_grad_norm=norm), shared=4, donate=[0, 1]
+        self.apply = build(
+            bind(update.apply, weight_decay=decay, max_grad_norm=norm),
+            (weights, moments, totals, SAME),
+            (weights, moments, SAME),
+            donate=[0, 1],
         )
 
     def start(self, params: Params) -> TrainState:
@@ -103,10 +112,9 @@ class Updater:
         reference = self._replicas.share(params) if self._objective.kl_weight else None
         return TrainState(trained, self._init_optimizer(trained), reference)
 
-    def abstract_state(self) -> TrainState:
-        """The shapes and shardings of a state, to restore one into."""
-        params = self._replicas.abstract(param_shapes(self._config))
-        optimizer = self._replicas.abstract(jax.eval_shape(update.init_optimizer, params))
+    def state_shapes(self) -> TrainState:
+        params = param_shapes(self._config)
+        optimizer = jax.eval_shape(update.init_optimizer, params)
         return TrainState(params, optimizer, params if self._objective.kl_weight else None)
 
     def prepare(self, examples: Sequence[Example]) -> MiniBatch:
@@ -143,7 +151,7 @@ class Updater:
         """The gradient and sums of a mini-batch. Without `old` log-probs, it is on-policy."""
         totals = self._zero(state.params)
         for i, (packed, rows) in enumerate(batch.micro_batches):
-            unused = self._blank(packed.tokens)
+            unused = np.zeros(packed.tokens.shape, np.float32)
             baselines = Baselines(
                 old[i] if old else unused,
                 np.full(len(packed.tokens), not old),
@@ -162,7 +170,7 @@ class Updater:
         rate = options.learning_rate * min(1, step / max(options.warmup_steps, 1))
         for batch, old in zip(batches, [None, *olds], strict=False):
             totals = self.totals(state, batch, old)
-            params, optimizer, result = self._apply(*state[:2], totals, np.float32(rate))
+            params, optimizer, result = self.apply(*state[:2], totals, np.float32(rate))
             del totals  # Frees the gradient before the next one is allocated.
             state = TrainState(params, optimizer, state.reference)
             results.append(jax.device_get(result))
@@ -174,13 +182,19 @@ def _weigh(mask: jax.Array, aggregation: str) -> tuple[jax.Array, jax.Array]:
     return estimators.turn_ids_from_mask(mask), estimators.token_weights(mask, aggregation)
 
 
-def _keep_tokens(config: ModelConfig, options: UpdateOptions) -> int:
+def activation_bytes(config: ModelConfig, tensor: int) -> int:
+    """Roughly what one layer keeps for the backward pass, per token and device."""
+    return 4 * (
+        6 * config.hidden_size + 6 * (config.hidden_size + config.intermediate_size) // tensor
+    )
+
+
+def keep_tokens(config: ModelConfig, options: UpdateOptions, replicas: Replicas) -> int:
     """The longest sequence whose activations are kept for the backward pass."""
     if options.rematerialize is not None:
         return 0 if options.rematerialize else 2**31
-    per_layer = 4 * (12 * config.hidden_size + 6 * config.intermediate_size)  # Bytes per token.
-    affordable = _ACTIVATION_SHARE_OF_MEMORY * hardware.device_memory()
-    return int(affordable / (per_layer * config.num_hidden_layers))
+    per_token = activation_bytes(config, replicas.shape[sharding.TENSOR]) * config.num_hidden_layers
+    return int(_ACTIVATION_SHARE_OF_MEMORY * replicas.chip.memory / per_token)
 
 
 def _metrics(batches: Sequence[MiniBatch], results: Sequence[dict], step: int) -> dict[str, float]:

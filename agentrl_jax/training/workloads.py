@@ -11,21 +11,6 @@ from agentrl_jax.envs.episode import End, Episode, Rules, Transition
 from agentrl_jax.envs.executor import Job
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.methods.method import PRESETS, MethodOptions
-from agentrl_jax.models.config import ModelConfig
-
-SMOLLM2_135M = ModelConfig(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    head_dim=64,
-    max_position_embeddings=8192,
-    rope_theta=100000.0,
-    rms_norm_eps=1e-5,
-    tie_word_embeddings=True,
-)
 
 
 @dataclasses.dataclass(frozen=True)

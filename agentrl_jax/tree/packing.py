@@ -76,15 +76,25 @@ def pack(
     return batches, sum(piece.size for piece in pieces)
 
 
+def sequence_lengths(budget: int, longest_path: int) -> list[int]:
+    """Every length that `pack` can produce."""
+    longest = next(n for n in _lengths(budget) if n >= max(budget, longest_path))
+    return list(itertools.takewhile(lambda n: n <= longest, _lengths(budget)))
+
+
 def _row_capacity(length: int) -> int:
     return min(max(length // 8, 8), 256)
 
 
-def _length(sequence: Sequence[_Piece], budget: int) -> int:
+def _lengths(budget: int) -> Iterator[int]:
     """One to four quarters of the budget; past it, 1.5, 2, 3, 4, 6, … times the budget."""
-    size, rows = sum(p.size for p in sequence), sum(len(p.rows) for p in sequence)
     longer = (factor << doubling for doubling in itertools.count() for factor in (6, 8))
-    lengths = (budget * quarters // 4 for quarters in itertools.chain((1, 2, 3, 4), longer))
+    return (budget * quarters // 4 for quarters in itertools.chain((1, 2, 3, 4), longer))
+
+
+def _length(sequence: Sequence[_Piece], budget: int) -> int:
+    size, rows = sum(p.size for p in sequence), sum(len(p.rows) for p in sequence)
+    lengths = _lengths(budget)
     return next(n for n in lengths if size <= n and (rows <= _row_capacity(n) or n > budget))
 
 

@@ -19,7 +19,9 @@ PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 
 
 def blocks(language):
-    found = {page: re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+    found = {
+        page: re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S) for page in PAGES
+    }
     return [pytest.param("\n".join(code), id=page.name) for page, code in found.items() if code]
 
 

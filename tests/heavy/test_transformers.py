@@ -56,9 +56,12 @@ def train_a_little(model, scratch, rate):
     return run, agentrl("export", model=run, output=scratch / "export")["output"]
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_random_weights_with_grouped_heads_past_position_1000(tied, tmp_path):
-    changes = {"tie_word_embeddings": tied, "rope_theta": 5e5, "max_position_embeddings": 2048}
+@pytest.mark.parametrize(
+    ("family", "tied", "head"), [("llama", False, 8), ("qwen2", False, 8), ("qwen3", True, 16)]
+)
+def test_random_weights_with_grouped_heads_past_position_1000(family, tied, head, tmp_path):
+    changes = {"model_type": family, "head_dim": head}
+    changes |= {"tie_word_embeddings": tied, "rope_theta": 5e5, "max_position_embeddings": 2048}
     config = dataclasses.replace(toys.CONFIG, **changes)
     start = toys.write_folder(tmp_path / "start", config, toys.random_params(0, config))
     run, export = train_a_little(start, tmp_path, 1e-2)

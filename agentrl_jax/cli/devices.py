@@ -1,0 +1,58 @@
+"""The flags that say where a process runs. They belong to a launch, so no run records them."""
+
+import dataclasses
+import logging
+import os
+import re
+
+import jax
+
+from agentrl_jax import hosts
+from agentrl_jax.errors import UsageError
+from agentrl_jax.options import Options, option
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceOptions(Options):
+    coordinator: str | None = option(
+        None, "HOST:PORT of host 0, to join other hosts. On a TPU pod: auto."
+    )
+    hosts: int | None = option(None, "How many processes join.", low=1)
+    host_id: int | None = option(None, "This process's number, from 0.", low=0)
+    host_timeout: int = option(60, "Seconds of a host's silence before the others exit.", low=2)
+    devices: str | None = option(None, "This host's GPUs to use, such as 0,1,2,3. Unset: all.")
+    memory_fraction: float | None = option(
+        None, "Share of each GPU's memory to take. Unset: 0.75.", low=0.01, high=0.99
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.devices and not re.fullmatch(r"\d+(,\d+)*", self.devices):
+            raise UsageError(f"--devices={self.devices}: write GPU numbers, such as 0,1,2,3.")
+        if self.coordinator in (None, "auto"):
+            if self.hosts is not None or self.host_id is not None:
+                raise UsageError("--hosts and --host_id need --coordinator=HOST:PORT.")
+        elif not re.fullmatch(r".+:\d+", str(self.coordinator)):
+            raise UsageError(f"--coordinator={self.coordinator}: write HOST:PORT, or auto.")
+        elif self.hosts is None or self.host_id is None or self.host_id >= self.hosts:
+            raise UsageError("--coordinator needs --hosts=N, and a --host_id from 0 to N - 1.")
+
+    def connect(self) -> None:
+        """Call it before any device is used."""
+        if self.memory_fraction:
+            os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # Its other name. JAX refuses both.
+            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(self.memory_fraction)
+        if self.devices:
+            jax.config.update("jax_cuda_visible_devices", self.devices)
+        if self.coordinator:
+            _log.info("Joining the other hosts through --coordinator=%s.", self.coordinator)
+            hosts.join(self.coordinator, self.hosts, self.host_id, self.host_timeout)
+            if not hosts.is_first():
+                logging.getLogger("agentrl_jax").setLevel(logging.WARNING)
+        if (self.devices or self.memory_fraction) and jax.default_backend() != "gpu":
+            raise UsageError(
+                f"--devices and --memory_fraction are for GPUs, and JAX found a "
+                f"{jax.default_backend().upper()}. Remove them, or install agentrl_jax[cuda]."
+            )

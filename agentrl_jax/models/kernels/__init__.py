@@ -1,0 +1,1 @@
+"""The two attentions as Pallas kernels, for TPUs and GPUs."""

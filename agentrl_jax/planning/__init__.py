@@ -1,0 +1,1 @@
+"""Whether a recipe fits some hardware, found out without that hardware."""

@@ -1,0 +1,78 @@
+"""How large a replica's KV pool is."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from agentrl_jax.envs.episode import Rules
+from agentrl_jax.errors import UsageError
+from agentrl_jax.methods.method import Growth
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import param_shapes, sampling_weights
+from agentrl_jax.models.paged_attention import PAGE, empty_cache
+from agentrl_jax.replicas import Replicas
+from agentrl_jax.sharding import FSDP, TENSOR
+
+_SHARE_OF_CPU_MEMORY = 0.2
+_SHARE_WITH_WEIGHTS = 0.75  # Of an accelerator's memory, for the pool and all weights together.
+_COPIES_IN_TRAINING = 4  # The weights, Adam's two moments, and perhaps a reference.
+
+
+class PoolSize(NamedTuple):
+    """Pages in the pool, and the most that one path and one tree can need."""
+
+    pages: int
+    per_path: int
+    per_tree: int
+
+
+def pool_size(
+    config: ModelConfig,
+    dtype: str,
+    replicas: Replicas,
+    rules: Rules,
+    growth: Growth,
+    kv_tokens: int | None,
+    trees: int,
+) -> PoolSize:
+    """Without `kv_tokens`, what memory affords, from one of the largest trees up to `trees`."""
+    # Every turn, and the prompt, may leave a page partly empty.
+    per_path = rules.context // PAGE + rules.depth + 1
+    per_response = rules.longest_response // PAGE + rules.depth
+    per_tree = rules.longest_prompt // PAGE + 1 + growth.paths * per_response
+    if kv_tokens is None:
+        affordable = int(
+            _spare_bytes(config, dtype, replicas) / page_bytes(config, dtype, replicas)
+        )
+        return PoolSize(max(per_tree, min(trees * per_tree, affordable)), per_path, per_tree)
+    if kv_tokens < per_tree * PAGE:
+        raise UsageError(
+            f"--kv_tokens={kv_tokens} cannot hold the largest tree that the limits allow. "
+            f"Raise it to {per_tree * PAGE}, or lower --max_response_tokens."
+        )
+    return PoolSize(kv_tokens // PAGE, per_path, per_tree)
+
+
+def page_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> int:
+    """What one page takes on each device."""
+    page = jax.eval_shape(lambda: empty_cache(config, 1, dtype, replicas.chip))
+    return _bytes(page) // replicas.shape[TENSOR]
+
+
+def weight_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> tuple[int, int]:
+    """What one copy of the trained weights, and the sampler's copy, take on each device."""
+    params, tensor = param_shapes(config), replicas.shape[TENSOR]
+    sampled = jax.eval_shape(lambda params: sampling_weights(params, dtype=dtype), params)
+    return _bytes(params) // (tensor * replicas.shape[FSDP]), _bytes(sampled) // tensor
+
+
+def _spare_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> float:
+    if replicas.chip.platform == "cpu":
+        return _SHARE_OF_CPU_MEMORY * replicas.chip.memory
+    trained, sampled = weight_bytes(config, dtype, replicas)
+    return _SHARE_WITH_WEIGHTS * replicas.chip.memory - _COPIES_IN_TRAINING * trained - sampled
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))

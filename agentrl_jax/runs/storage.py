@@ -1,0 +1,121 @@
+"""Where a run lives: a local folder, or a prefix in Google Cloud Storage."""
+
+import contextlib
+import errno
+import fcntl
+import importlib.util
+import logging
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from etils import epath
+
+from agentrl_jax.errors import UsageError
+
+_log = logging.getLogger(__name__)
+_RENEW_SECONDS = 5.0
+_LEASE_SECONDS = 20.0
+
+
+def locate(name: str | os.PathLike) -> epath.Path:
+    """An absolute path. It touches no file."""
+    scheme, separator, _ = (name := os.fspath(name)).partition("://")
+    if not separator:
+        return epath.Path(Path(name).expanduser().absolute())
+    if scheme != "gs":
+        raise UsageError(f"{name}: a run lives in a local folder or under gs://.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise UsageError(f"{name} needs the gcs extra: pip install 'agentrl_jax[gcs]'.")
+    import fsspec.config
+
+    # Other hosts, and Orbax's own client, write behind the back of a cache of listings.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(name)
+
+
+def is_remote(path: os.PathLike) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def write_whole(path: epath.Path, content: str | bytes) -> None:
+    """Replaces a file in one step, so that a crash leaves the old content or the new."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)
+
+
+def append(path: epath.Path, text: str) -> None:
+    if is_remote(path):  # An object cannot grow.
+        write_whole(path, (path.read_text() if path.exists() else "") + text)
+    else:
+        with path.open("a") as file:
+            file.write(text)
+
+
+def locked(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
+    """Refuses a folder that a living process holds, and holds it otherwise."""
+    busy = UsageError(f"Another process is using --run_dir={folder}. Stop it, or wait for it.")
+    return (_lease if is_remote(folder) else _file_lock)(folder / ".lock", busy)
+
+
+@contextlib.contextmanager
+def _file_lock(path: epath.Path, busy: UsageError) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise busy from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            _log.warning("%s has no file locks: a second process would go unnoticed.", path.parent)
+        yield
+
+
+@contextlib.contextmanager
+def _lease(path: epath.Path, busy: UsageError) -> Iterator[None]:
+    """The holder keeps changing a file. So one that stays the same has no holder."""
+
+    def read() -> str:
+        try:
+            return path.read_text()
+        except FileNotFoundError:
+            return ""
+
+    if seen := read():
+        _log.info("Waiting up to %g s, to see whether %s has a holder.", _LEASE_SECONDS, path)
+        deadline = time.monotonic() + _LEASE_SECONDS
+        while time.monotonic() < deadline and (now := read()):
+            if now != seen:
+                raise busy
+            time.sleep(1)
+    path.write_text(own := uuid.uuid4().hex)
+    time.sleep(2)  # Of two that start together, the later writer wins.
+    if read() != own:
+        raise busy
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(_RENEW_SECONDS):
+            try:
+                path.write_text(uuid.uuid4().hex)
+            except Exception as error:  # The storage client's errors have no common class.
+                _log.warning("Could not renew %s: %s", path, error)
+
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        renewer.join()
+        path.unlink(missing_ok=True)

@@ -1,0 +1,114 @@
+"""How weights are split over a mesh, and the collectives that a body needs for that.
+
+    data    replicas with their own trees and a whole copy of the weights
+    fsdp    replicas with their own trees, that share one copy and gather each matrix to use it
+    tensor  devices that act as one replica: each has some of the heads, MLP and vocabulary
+
+A body sees one device's shards. Over an axis that is absent or has one device, every function here
+does nothing, so the same body runs on any mesh and under `jax.pmap`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+DATA, FSDP, TENSOR = AXES = "data", "fsdp", "tensor"
+REPLICA = DATA, FSDP
+
+# The axes over a parameter's last dimensions. Those not listed are whole on every device.
+SPLITS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("embed_tokens", "lm_head"), (TENSOR, FSDP)),
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), (TENSOR, FSDP)),
+    **dict.fromkeys(("o_proj", "down_proj"), (FSDP, TENSOR)),
+    **dict.fromkeys(("q_bias", "k_bias", "v_bias"), (TENSOR,)),
+}
+
+
+def specs(values: Any, *, without: str | None = None) -> Any:
+    """A `PartitionSpec` per leaf of any pytree, such as weights or moments, by the leaf's name."""
+
+    def spec(path: tuple, leaf: Any) -> PartitionSpec:
+        axes = [None if axis == without else axis for axis in _split(path)]
+        return PartitionSpec(*[None] * (leaf.ndim - len(axes)), *axes) if axes else PartitionSpec()
+
+    return jax.tree.map_with_path(spec, values)
+
+
+def size(axis: str) -> int:
+    try:
+        return jax.lax.axis_size(axis)
+    except NameError:
+        return 1
+
+
+def index(axis: str) -> jax.Array | int:
+    return jax.lax.axis_index(axis) if size(axis) > 1 else 0
+
+
+def shard_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """What one device holds of one layer's parameter."""
+    axes = SPLITS.get(name)
+    return tuple(n // size(axis) for n, axis in zip(shape, axes, strict=True)) if axes else shape
+
+
+def total(x: jax.Array, *axes: str) -> jax.Array:
+    """The sum over `axes`. To differentiate through one, use `fan_in`."""
+    live = tuple(axis for axis in axes if size(axis) > 1)
+    return jax.lax.psum(x, live) if live else x
+
+
+def gather(x: jax.Array, axis: str, dimension: int) -> jax.Array:
+    """Joins the shards of all devices along `axis`."""
+    return jax.lax.all_gather(x, axis, axis=dimension % x.ndim, tiled=True) if size(axis) > 1 else x
+
+
+def scatter_total(x: jax.Array, axis: str, dimension: int) -> jax.Array:
+    """This device's shard of the sum over `axis`: the gradient of `gather`."""
+    if size(axis) == 1:
+        return x
+    return jax.lax.psum_scatter(x, axis, scatter_dimension=dimension, tiled=True)
+
+
+@jax.custom_vjp
+def fan_out(x: jax.Array) -> jax.Array:
+    """Hands a value to the `tensor` devices, whose gradients add up (Shoeybi et al., 2019)."""
+    return x
+
+
+@jax.custom_vjp
+def fan_in(x: jax.Array) -> jax.Array:
+    """Adds up the parts from the `tensor` devices, which each get the whole gradient."""
+    return total(x, TENSOR)
+
+
+fan_out.defvjp(lambda x: (x, None), lambda _, cotangent: (total(cotangent, TENSOR),))
+fan_in.defvjp(lambda x: (total(x, TENSOR), None), lambda _, cotangent: (cotangent,))
+
+
+def gather_weights(params: Any) -> Any:
+    """The weights without their split over `fsdp`."""
+
+    def whole(path: tuple, x: jax.Array) -> jax.Array:
+        axes = _split(path)
+        return gather(x, FSDP, axes.index(FSDP) - len(axes)) if FSDP in axes else x
+
+    return jax.tree.map_with_path(whole, params)
+
+
+def replica_totals(values: Any) -> Any:
+    """Sums over replicas. Gradients that are split over `fsdp` are already summed over it."""
+    return jax.tree.map_with_path(
+        lambda path, x: total(x, *(axis for axis in REPLICA if axis not in _split(path))), values
+    )
+
+
+def global_norm(values: Any) -> jax.Array:
+    """The Euclidean norm of all leaves, over all their shards."""
+    squares = (total(jnp.sum(x * x), *_split(p)) for p, x in jax.tree.leaves_with_path(values))
+    return jnp.sqrt(sum(squares))
+
+
+def _split(path: tuple) -> tuple[str, ...]:
+    return SPLITS.get(getattr(path[-1], "key", ""), ()) if path else ()

@@ -1,0 +1,59 @@
+"""The Pallas kernels, interpreted, against plain XLA. And the whole step, lowered for each chip."""
+
+import numpy as np
+import pytest
+
+from agentrl_jax.envs.episode import Limits
+from agentrl_jax.hardware import Chip
+from agentrl_jax.methods.method import MethodOptions
+from agentrl_jax.models.kernels.tree import visible_blocks
+from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse
+from agentrl_jax.training.reinforce import Reinforce, Settings
+from experiments import check_accelerator
+from tests import toys
+from tests.test_rollout import TREE, assert_fresh_logprobs
+
+CHIPS = {kind: Chip("cpu", 2**31, kind, interpret=True) for kind in ("tpu", "gpu")}
+
+
+@pytest.mark.parametrize("kind", CHIPS)
+def test_tree_attention_and_its_gradients(kind):
+    assert check_accelerator.tree_error(CHIPS[kind], "float32", head=24) < 1e-5
+
+
+@pytest.mark.parametrize("chunk", [1, 32], ids=["decode", "prefill"])
+@pytest.mark.parametrize("kind", CHIPS)
+def test_paged_attention(kind, chunk):
+    assert check_accelerator.paged_error(CHIPS[kind], "float32", chunk, head=24) < 1e-5
+
+
+def test_blocks_that_the_mask_empties_are_not_visited():
+    # A prompt of one block with branches of two and one, then another tree.
+    order, counts, reach = visible_blocks(np.array([[8, 8], [6, 6], [6, 6], [8, 8], [10, 10]]))
+    seen = [row[:n].tolist() for row, n in zip(order.reshape(5, 5), counts, strict=True)]
+    assert seen == [[0], [0, 1], [0, 1, 2], [0, 3], [4]]
+    assert reach.tolist() == [4, 3, 3, 4, 5]
+
+
+def test_a_rollout_through_the_kernels_has_the_logprobs_of_a_fresh_pass():
+    devices = toys.replicas("tensor=2", kernels="gpu")
+    rollouts, _ = toys.grow(toys.searcher(), growth=TREE, devices=devices)
+    assert_fresh_logprobs(rollouts, toys.searcher())
+
+
+@pytest.mark.parametrize(
+    ("kind", "platform", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")]
+)
+def test_the_whole_step_lowers_with_its_kernels(kind, platform, call):
+    with_kernels = set()
+
+    def lower(traced):
+        if call in traced.lower(lowering_platforms=(platform,)).as_text():
+            with_kernels.add(traced.fun_name)
+
+    mesh = toys.replicas("data=2,fsdp=2,tensor=2").mesh
+    replicas, rules = Understudy(mesh, Chip(kind, 2**34, kind), lower), SizesOnly(Limits(), 128)
+    settings = Settings(MethodOptions().build())
+    trainer = Reinforce(toys.CONFIG, "bfloat16", replicas, rules, toys.task, settings)
+    rehearse(trainer, replicas, rules, settings)
+    assert with_kernels == {"prefill", "decode", "accumulate", "target_logprobs"}

@@ -1,0 +1,111 @@
+"""Any mesh gives what one device gives."""
+
+import dataclasses
+import functools
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax import estimators
+from agentrl_jax.errors import UsageError
+from agentrl_jax.methods.method import Objective
+from agentrl_jax.replicas import make_mesh, mesh_shape
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore, restore_params
+from tests import toys
+from tests.test_rollout import TREE, assert_same_trees
+from tests.test_update import assert_same_update, examples, nudged, packed_update, updater_for
+
+MIX = "data=2,fsdp=2,tensor=2"
+OBJECTIVE = Objective(estimators.ppo_loss, "token-mean", kl_weight=0.3)
+WIDE = dataclasses.replace(toys.CONFIG, num_attention_heads=16, num_key_value_heads=8)
+FAMILIES = {
+    "qwen2": dataclasses.replace(WIDE, model_type="qwen2"),
+    "qwen3": dataclasses.replace(WIDE, model_type="qwen3", tie_word_embeddings=True),
+}
+
+
+@functools.cache
+def trees(mesh):
+    params = toys.searcher(FAMILIES["qwen2"])
+    options = {"config": FAMILIES["qwen2"], "devices": toys.replicas(mesh)}
+    return toys.grow(params, trees=5, growth=TREE, **options)[0]
+
+
+@functools.cache
+def update(family, mesh):
+    """A mini-batch's totals, and the gradient norm that the optimiser finds in them."""
+    updater = updater_for(OBJECTIVE, mesh, config=FAMILIES[family], micro_batch_tokens=96)
+    old = toys.random_params(0, FAMILIES[family])
+    totals, _ = packed_update(updater, examples(0), nudged(old, 1), old, nudged(old, 2))
+    return totals, updater.apply(*updater.start(old)[:2], totals, np.float32(0))[2]["grad_norm"]
+
+
+@pytest.mark.parametrize("mesh", ["data=8", "fsdp=8", "tensor=8", MIX])
+def test_the_trees_are_those_of_one_device(mesh):
+    assert_same_trees(trees(mesh), trees(1))
+    assert max(len(rollout.tree.paths) for rollout in trees(1)) > 8
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [("qwen3", "data=8"), ("qwen3", "fsdp=8"), ("qwen3", "tensor=8"), ("qwen2", MIX)],
+)
+def test_the_loss_and_gradient_are_those_of_one_device(family, mesh):
+    (got, norm), (wanted, _) = update(family, mesh), update(family, 1)
+    assert_same_update(got, wanted.loss, wanted.gradient)
+    squares = sum(np.square(x).sum() for x in jax.tree.leaves(wanted.gradient))
+    assert float(norm) == pytest.approx(np.sqrt(squares), rel=1e-5)
+
+
+def share_of_first_device(values):
+    leaves = jax.tree.leaves(values)
+    return sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves)
+
+
+def test_a_checkpoint_of_8_devices_restores_on_2_and_on_the_host_in_shards(tmp_path):
+    run, params = RunFolder(tmp_path), toys.random_params()
+    state = updater_for(devices="fsdp=4,tensor=2").start(params)
+    assert share_of_first_device(state) < 0.14
+    with Checkpoints(run, keep=1) as checkpoints:
+        checkpoints.save(state, Progress(3, 7))
+    shapes = updater_for().state_shapes()
+    restored, progress = restore(run, 3, toys.replicas("tensor=2").abstract(shapes))
+    assert progress == (3, 7) and share_of_first_device(restored) < 0.51
+    chex.assert_trees_all_equal(*jax.device_get((restored, state)))
+    chex.assert_trees_all_equal(restore_params(run, 3, shapes.params), params)
+
+
+def test_the_sampler_splits_its_weights_and_cache_over_tensor():
+    replicas = toys.replicas(MIX)
+    sampler = toys.engine(devices=replicas).sampler
+    sampler.load(replicas.share(toys.random_params()))
+    assert share_of_first_device(sampler._weights) < 0.51
+    assert share_of_first_device(sampler._cache) == 1 / 8
+
+
+@pytest.mark.parametrize(
+    ("spec", "shape"),
+    [(None, [8, 1, 1]), ("tensor=2, fsdp=-1", [1, 4, 2]), ("fsdp=2,data=3", [3, 2, 1])],
+)
+def test_mesh_sizes(spec, shape):
+    assert mesh_shape(spec, 8) == shape
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["8", "model=2", "data=0", "data=2,data=2", "data=-1,fsdp=-1", "data=-1,fsdp=3", "fsdp=9"],
+)
+def test_a_bad_mesh_is_refused(spec):
+    with pytest.raises(UsageError, match=f"--mesh={spec}"):
+        mesh_shape(spec, 8)
+
+
+def test_tensor_stays_within_a_host_and_divides_the_heads():
+    device = dataclasses.make_dataclass("Device", ["id", "process_index"])
+    with pytest.raises(UsageError, match="the 2 devices of a host"):
+        make_mesh("tensor=4", [device(i, i // 2) for i in range(4)])
+    with pytest.raises(UsageError, match="tensor=4 must divide the model's num_key_value_heads, 2"):
+        updater_for(devices="tensor=4")
