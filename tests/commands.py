@@ -6,6 +6,19 @@ import json
 
 from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.cli.main import main
+from agentrl_jax.training.policy import open_policy
+
+LOOKUP = {"env": "lookup", "mesh": "data=1", "dtype": "float32", "decode_slots": 16}
+SMALL = LOOKUP | {
+    "prompts_per_step": 4,
+    "mini_batch_prompts": 2,
+    "chains": 3,
+    "rounds": 1,
+    "branches": 2,
+    "learning_rate": 1e-3,
+    "kl_weight": 0.1,
+    "deterministic": True,
+}
 
 
 def agentrl(command, *arguments, **flags):
@@ -13,3 +26,7 @@ def agentrl(command, *arguments, **flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         main([command, *arguments, *as_arguments(flags)])
     return json.loads(output.getvalue().splitlines()[-1])
+
+
+def weights(model):
+    return open_policy(str(model)).read_params()

@@ -13,7 +13,9 @@ os.environ |= {
 import jax
 import pytest
 
+from agentrl_jax.training.tiny_policy import write_tiny_policy
 from tests import toys
+from tests.commands import LOOKUP, agentrl
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -27,3 +29,19 @@ def pytest_addoption(parser):
 def toy_folder(tmp_path_factory):
     """A Hugging Face folder with the toy tokenizer and a model that likes to call tools."""
     return toys.write_folder(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def warm(tmp_path_factory):
+    """An `sft` run that has learnt the format of `lookup`."""
+    folder = tmp_path_factory.mktemp("warm")
+    write_tiny_policy(folder / "tiny", 0)
+    agentrl(
+        "sft",
+        model=folder / "tiny",
+        run_dir=folder / "sft",
+        steps=120,
+        learning_rate=5e-3,
+        **LOOKUP,
+    )
+    return folder / "sft"

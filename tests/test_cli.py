@@ -9,38 +9,8 @@ import pytest
 from agentrl_jax.cli.main import COMMANDS, main
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.training.policy import open_policy
-from agentrl_jax.training.tiny_policy import write_tiny_policy
 from tests import toys
-from tests.commands import agentrl
-
-LOOKUP = {"env": "lookup", "mesh": "data=1", "dtype": "float32", "decode_slots": 16}
-SMALL = LOOKUP | {
-    "prompts_per_step": 4,
-    "mini_batch_prompts": 2,
-    "chains": 3,
-    "rounds": 1,
-    "branches": 2,
-    "learning_rate": 1e-3,
-    "kl_weight": 0.1,
-    "deterministic": True,
-}
-
-
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    """An `sft` run that has learnt the format of `lookup`."""
-    folder = tmp_path_factory.mktemp("warm")
-    write_tiny_policy(folder / "tiny", 0)
-    agentrl(
-        "sft",
-        model=folder / "tiny",
-        run_dir=folder / "sft",
-        steps=120,
-        learning_rate=5e-3,
-        **LOOKUP,
-    )
-    return folder / "sft"
+from tests.commands import LOOKUP, SMALL, agentrl, weights
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +18,6 @@ def trained(warm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     agentrl("train", model=warm, run_dir=folder, steps=4, save_every=2, **SMALL)
     return folder
-
-
-def weights(model):
-    return open_policy(str(model)).read_params()
 
 
 def refusal(capsys, *arguments, **flags):
@@ -104,6 +70,23 @@ def test_a_run_refuses_other_settings_other_commands_and_newer_formats(trained, 
     assert (trained / "config.flags").read_text() == flags
     (tmp_path / "run.json").write_text('{"format_version": 99, "command": "train"}')
     assert "format 99" in refusal(capsys, "export", model=tmp_path, output=tmp_path / "out")
+
+
+@pytest.mark.parametrize("damage", ["truncated", "other numbers", "no record"])
+def test_a_damaged_checkpoint_is_named_and_nothing_is_destroyed(damage, trained, tmp_path, capsys):
+    shutil.copytree(trained, run := tmp_path / "run")
+    newest = run / "checkpoints/4"
+    if damage == "truncated":
+        max(newest.glob("optimizer/**/d/*"), key=lambda file: file.stat().st_size).write_bytes(b"x")
+    elif damage == "other numbers":
+        shutil.copytree(run / "checkpoints/2/params", newest / "params", dirs_exist_ok=True)
+    else:
+        (newest / "progress/metadata").unlink()
+    before = {path: path.read_bytes() for path in run.glob("[cm]*/**/*") if path.is_file()}
+    message = refusal(capsys, "train", run_dir=run, steps=6)
+    assert f"Cannot read the checkpoint {newest}" in message and "step 2 is used" in message
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert len(RunFolder(run).read_metrics()) == 4
 
 
 def test_a_given_flag_overrides_the_preset(warm, tmp_path):
@@ -191,6 +174,11 @@ def test_bench_does_the_whole_workload(toy_folder):
         ("--corpus=pages.json", "Remove --corpus"),
         ("--flagfile=nowhere.flags", "nowhere.flags"),
         ("chains=3", "is no flag"),
+        ("--run_dir=s3://bucket/run", "local folder or under gs://"),
+        ("--coordinator=somewhere", "HOST:PORT"),
+        ("--coordinator=127.0.0.1:1", "needs --hosts"),
+        ("--host_id=1", "need --coordinator"),
+        ("--devices=first", "GPU numbers"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing_behind(
@@ -206,7 +194,7 @@ def test_help_lists_only_the_commands_flags(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])
     assert stop.value.code == 0
-    assert ("--clip_low" in capsys.readouterr().out) == (command == "train")
+    assert ("--clip_low" in capsys.readouterr().out) == (command in ("train", "plan"))
 
 
 def test_importing_starts_no_back_end_and_needs_no_optional_package():

@@ -161,9 +161,9 @@ def _overflow(error: Exception, memory: int) -> int:
     """The working memory of a program that the compiler refused for its size."""
     if "RESOURCE_EXHAUSTED" not in str(error):
         raise error
-    found = re.search(r"program +([\d.]+)G", str(error))
+    found = re.search(r"temporaries \(([\d.]+)G", str(error))
     _log.warning("The compiler said: %s", str(error).partition("\n")[0][:200])
-    return max(int(float(found[1]) * GIB) if found else 0, 0) or memory
+    return int(float(found[1]) * GIB) if found else memory
 
 
 def _advice(

@@ -32,8 +32,9 @@ class Understudy(MeshReplicas):
         return self.abstract(jax.eval_shape(lambda: values))
 
     def local(self) -> "Understudy":
-        first_host = self.mesh.devices.flat[0].process_index
-        return Understudy(self.host_mesh(first_host), self.chip, self._on_call)
+        # Without a pod, libtpu mistakes the first host's chips for a slice of their own, and fails.
+        last_host = self.mesh.devices.flat[-1].process_index
+        return Understudy(self.host_mesh(last_host), self.chip, self._on_call)
 
     def localize(self, weights: Any) -> Any:
         return self.local().abstract(weights, without=sharding.FSDP)

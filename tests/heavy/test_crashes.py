@@ -1,0 +1,80 @@
+"""Runs that are killed, stopped or starved of disk lose nothing."""
+
+import itertools
+import random
+import signal
+import time
+
+import chex
+import pytest
+
+from agentrl_jax.runs.folder import RunFolder
+from tests.commands import weights
+from tests.heavy.processes import Processes, steps_done, wait_until
+
+RUN = {"steps": 90, "save_every": 2, "keep_checkpoints": 1, "warmup_steps": 50, "log_trees": 4}
+RUN |= {"micro_batch_tokens": 4096}  # One packed length, so that each restart is quick.
+
+
+@pytest.fixture(scope="module")
+def straight(warm, tmp_path_factory):
+    processes = Processes(folder := tmp_path_factory.mktemp("straight"))
+    processes.finish(processes.start(model=warm, run_dir=folder / "run", **RUN))
+    return folder / "run"
+
+
+def assert_same_run(folder, straight):
+    def lasting(run):
+        records = RunFolder(run).read_metrics()
+        return [{k: v for k, v in r.items() if not k.endswith(("_s", "compiles"))} for r in records]
+
+    assert lasting(folder) == lasting(straight)
+    for path in (straight / "trees").iterdir():
+        assert (folder / "trees" / path.name).read_bytes() == path.read_bytes()
+    chex.assert_trees_all_equal(weights(folder), weights(straight))
+
+
+def test_24_sigkills_change_nothing(straight, warm, processes, tmp_path):
+    rng, cut_saves = random.Random(0), 0
+
+    def unfinished():
+        return {path for path in tmp_path.glob("checkpoints/*") if not path.name.isdecimal()}
+
+    def modified():
+        return (file := tmp_path / "metrics.jsonl").exists() and file.stat().st_mtime_ns
+
+    for moment in itertools.islice(itertools.cycle(["start", "save", "step", "save"]), 24):
+        before, process = modified(), processes.start(model=warm, run_dir=tmp_path, **RUN)
+        if moment != "start":
+            wait_until(lambda: modified() != before or process.poll() is not None)  # noqa: B023
+            resumed = steps_done(tmp_path)
+            wait_until(lambda: steps_done(tmp_path) > resumed or process.poll() is not None)  # noqa: B023
+        if moment == "save":
+            wait_until(lambda: unfinished() or process.poll() is not None)  # noqa: B023
+        time.sleep(rng.uniform(0, {"start": 8, "save": 0.15, "step": 0.6}[moment]))
+        process.kill()
+        processes.finish(process, status=-9)
+        cut_saves += moment == "save" and bool(unfinished())
+    assert cut_saves >= 3 and RunFolder(tmp_path).saved_steps()
+    processes.finish(processes.start(model=warm, run_dir=tmp_path, **RUN))
+    assert_same_run(tmp_path, straight)
+
+
+def test_sigterm_a_second_process_and_a_failed_write(straight, warm, processes, tmp_path):
+    run, flags = RunFolder(tmp_path), RUN | {"model": warm, "run_dir": tmp_path}
+    first = processes.start(**flags | {"save_every": 1000})
+    wait_until(lambda: steps_done(tmp_path) >= 3)
+    first.send_signal(signal.SIGSTOP)  # Holds it, and its lock, while the second one starts.
+    assert "Another process is using" in processes.finish(processes.start(**flags), status=2)
+    first.terminate()
+    first.send_signal(signal.SIGCONT)
+    assert "stopped by SIGTERM" in processes.finish(first, status=143)
+    (saved,) = run.saved_steps()
+    assert saved == steps_done(tmp_path)
+
+    # No file may pass 100 kB, so the next save fails as it would on a full disk.
+    starved = processes.start(prefix=["prlimit", "--fsize=100000"], **flags)
+    message = processes.finish(starved, status=2).splitlines()[-1]
+    assert "Cannot write to --run_dir" in message and f"resumes after step {saved}." in message
+    processes.finish(processes.start(**flags))
+    assert_same_run(tmp_path, straight)

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs Python 3.12 and this checkout of agentrl_jax on every worker, in ~/agentrl/venv.
+#
+#   --name, --zone   the pod. --project is optional.
+#   --api            queued (the TPU API; the default) or compute (a Compute Engine group).
+#   --dry_run        prints the commands, and runs none.
+
+set -euo pipefail
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/common.sh"
+
+parse_pod "" "$@"
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+run tar -czf "$scratch/agentrl_jax.tgz" -C "$(dirname "$0")/.." --exclude=__pycache__ \
+  agentrl_jax pyproject.toml setup.py constraints.txt README.md LICENSE
+to_workers "$scratch/agentrl_jax.tgz"
+on_workers all 'set -e
+mkdir -p agentrl && cd agentrl
+rm -rf source && mkdir source && tar -xzf ../agentrl_jax.tgz -C source
+[ -x uv/bin/uv ] || python3 -m pip install -q --target uv uv
+[ -d venv ] || uv/bin/uv venv -q --seed --python 3.12 venv
+venv/bin/pip install -q -c source/constraints.txt "./source[tpu,gcs]"'

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Submits `agentrl` to Slurm: one process per node, with all the node's GPUs. Run it in the
+# environment that has agentrl_jax[cuda], from a folder that the nodes share.
+#
+#   slurm.sh --nodes=2 --partition=gpu -- train --flagfile=recipe.flags --run_dir=/shared/run
+#
+#   --nodes, --gpus  how many nodes (1), and GPUs on each (8).
+#   --time           the limit (24:00:00). Two minutes before it, the run saves and is requeued.
+#   --name, --partition, --account
+#   --port           of the coordinator, on the first node (12355).
+#   --dry_run        prints the commands, and runs none.
+
+set -euo pipefail
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/common.sh"
+
+parse "nodes=1 gpus=8 time=24:00:00 name=agentrl partition account port=12355" "$@"
+((${#rest[@]})) || die "give the command after --, such as: -- train --flagfile=recipe.flags"
+[[ ${opt[port]} =~ ^[0-9]+$ ]] || die "--port=${opt[port]} is no number."
+
+task="exec $(quote agentrl "${rest[@]}") --coordinator=\$COORDINATOR --hosts=\$SLURM_NTASKS --host_id=\$SLURM_PROCID"
+job="export COORDINATOR=\$(scontrol show hostnames \"\$SLURM_JOB_NODELIST\" | head -n 1):${opt[port]}
+status=0
+srun sh -c $(quote "$task") || status=\$?
+[ \$status != 143 ] || scontrol requeue \"\$SLURM_JOB_ID\"
+exit \$status"
+run sbatch "--job-name=${opt[name]}" "--nodes=${opt[nodes]}" --ntasks-per-node=1 "--gpus-per-node=${opt[gpus]}" \
+  --exclusive "--time=${opt[time]}" --signal=TERM@120 --requeue --open-mode=append \
+  ${opt[partition]:+"--partition=${opt[partition]}"} ${opt[account]:+"--account=${opt[account]}"} "--wrap=$job"
