@@ -1,0 +1,68 @@
+"""`agentrl plan` by arithmetic. `make plan` runs the TPU compiler."""
+
+import math
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from agentrl_jax.cli.devices import DeviceOptions
+from agentrl_jax.errors import UsageError
+from agentrl_jax.models.decoder import param_shapes
+from agentrl_jax.models.shapes import SHAPES
+from agentrl_jax.planning.topologies import parse_topology
+from tests.commands import agentrl
+
+RECIPES = Path(__file__).parents[1] / "experiments/at2po"
+QWEN3_4B = f"--flagfile={RECIPES / 'qwen3_4b_multihop.flags'}"
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("Qwen3-4B", 4.02), ("Qwen3-8B", 8.19), ("Qwen2.5-7B", 7.62)]
+)
+def test_the_shapes_have_the_published_numbers_of_parameters(name, billions):
+    shapes = jax.tree.leaves(param_shapes(SHAPES[f"Qwen/{name}"]))
+    assert round(sum(math.prod(x.shape) for x in shapes) / 1e9, 2) == billions
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("qwen*")), ids=lambda path: path.stem)
+def test_each_recipe_fits_a_node_of_h100s_beside_a_retriever(recipe):
+    files = (f"--flagfile={path}" for path in (recipe, RECIPES / "h100_node.flags"))
+    result = agentrl("plan", *files, topology="h100:8")
+    assert (result["fits"], result["method"], result["advice"]) == (True, "arithmetic estimate", [])
+    assert result["limit_per_chip"] == pytest.approx(0.9 * 0.7 * 79 * 2**30)
+
+
+def test_the_parts_agree_with_hand_arithmetic():
+    result = agentrl("plan", QWEN3_4B, topology="h100:8", kv_tokens=320_000)
+    parts = result["parts"]
+    assert parts["optimizer"] == 2 * parts["weights"] == pytest.approx(2 * 4 * 4.02e9 / 8, rel=1e-3)
+    # Keys and values of 36 layers, 8 heads of 128 split four ways, in two bytes.
+    assert parts["kv_pool"] == 320_000 * 2 * 36 * 2 * 128 * 2
+    # The largest tree has 2,000 + 22 × 6,192 tokens. Each of two replicas holds two.
+    assert result["trees_per_wave"] == 4
+
+
+def test_a_recipe_that_does_not_fit_is_told_what_to_change():
+    result = agentrl("plan", QWEN3_4B, topology="h100:8", mesh="data=8")
+    assert not result["fits"] and result["bytes_per_chip"] > result["limit_per_chip"]
+    assert "Move data to fsdp in --mesh" in " ".join(result["advice"])
+    assert agentrl("plan", QWEN3_4B, topology="h100:8", mesh="fsdp=8")["fits"]
+    assert not agentrl("plan", QWEN3_4B, topology="h100:8", mesh="fsdp=-1", devices="0")["fits"]
+
+
+@pytest.mark.parametrize("name", ["v6e-16", "v5p:4x4", "v6e:0x4", "h100:0", "t4:1"])
+def test_an_unknown_topology_is_refused(name):
+    with pytest.raises(UsageError, match=f"--topology={name}"):
+        parse_topology(name, None)
+
+
+def test_gpu_flags_reach_jax_and_are_refused_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(jax.config, "update", (settings := {}).__setitem__)
+    with pytest.raises(UsageError, match="JAX found a CPU"):
+        DeviceOptions(devices="0,2", memory_fraction=0.5).connect()
+    assert settings == {"jax_cuda_visible_devices": "0,2"}
+    assert os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.5"
