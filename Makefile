@@ -7,12 +7,21 @@ BIN := $(VENV)/bin
 export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: quickstart install test lint test-all test-docs test-parity test-install
+.PHONY: quickstart install check-accelerator plan test lint test-all
+.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
 
 install: $(VENV)/.installed
+
+# On a GPU or TPU, in the active environment. It installs nothing and needs no network.
+check-accelerator:
+	PYTHONPATH=. $(PYTHON) experiments/check_accelerator.py
+
+# The paper's recipes, through the TPU compiler.
+plan: .venv-tpu/.installed
+	.venv-tpu/bin/python tests/heavy/offline.py .venv-tpu/bin/pytest -q -s tests/heavy/test_recipes.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -22,8 +31,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	shellcheck -x .ci/run tpu_scripts/*.sh
 
-test-all: lint test test-docs test-parity test-install
+test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs plan
 
 # One quick start, then the examples in the docs.
 test-docs: $(VENV)/.dev
@@ -36,6 +46,14 @@ test-parity: $(VENV)/.dev .venv-torch/.installed
 # The quick start outside the checkout, from a wheel and from a git URL.
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_install.py
+
+# Real processes on loopback: several hosts, kills, and the launch scripts.
+test-hosts test-crashes test-pod: test-%: $(VENV)/.dev
+	$(BIN)/pytest -q tests/heavy/test_$*.py
+
+test-gcs: $(VENV)/.dev
+	$(BIN)/pip install -q -c constraints.txt -e '.[gcs]'
+	$(BIN)/python tests/heavy/offline.py $(BIN)/pytest -q tests/heavy/test_gcs.py
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or 3.12 is needed: make PYTHON=python3.12")'
@@ -50,4 +68,9 @@ $(VENV)/.dev: $(VENV)/.installed
 .venv-torch/.installed: constraints.txt
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/pip install -q -c constraints.txt torch transformers
+	touch $@
+
+.venv-tpu/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/pip install -q -c constraints.txt -e '.[tpu]' pytest
 	touch $@

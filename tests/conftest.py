@@ -17,6 +17,7 @@ from agentrl_jax.training.tiny_policy import write_tiny_policy
 from tests import toys
 from tests.commands import LOOKUP, agentrl
 
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
 

@@ -75,9 +75,8 @@ def _table(result: dict[str, Any]) -> str:
     ]
     if seconds := result["compiler_estimate_s"]:
         times = ", ".join(f"{name} {1000 * s:.3g} ms" for name, s in seconds.items())
-        lines.append(
-            f"The compiler's estimate, not a measurement, with each loop run once: {times}."
-        )
+        lines.append("The compiler's estimate, without kernels or repeats of loops; not measured:")
+        lines.append(f"  {times}")
     return "\n".join(
         [*lines, "It fits." if result["fits"] else "It does not fit.", *result["advice"]]
     )

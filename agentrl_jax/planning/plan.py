@@ -143,7 +143,7 @@ def _compile(
                 parts[_MAKERS[name]] = sizes.output_size_in_bytes
             else:
                 work += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-                seconds[name] = dict(compiled.cost_analysis() or {}).get("optimal_seconds", 0.0)
+                seconds[name] = _seconds(compiled)
             if name == "sampling_weights":  # The pool does not exist yet.
                 work -= parts["kv_pool"]
         part = "rollout_work" if name in _ROLLOUT_PROGRAMS else "update_work"
@@ -155,6 +155,12 @@ def _compile(
     padded = parts["gradient"]  # It has the shapes of the weights.
     copies = {name: padded * (estimate[name] // estimate["weights"]) for name in _STATE}
     return parts | copies, seconds
+
+
+def _seconds(compiled: jax.stages.Compiled) -> float:
+    """The compiler counts each loop once, and adds −1 for each operation that it cannot price."""
+    total = dict(compiled.cost_analysis() or {}).get("optimal_seconds", 0.0)
+    return total % 1 if total < 0 else total
 
 
 def _overflow(error: Exception, memory: int) -> int:

@@ -35,7 +35,8 @@ def run(folder, *command):
 def workplace(tmp_path_factory):
     """A folder like the checkout after `make quickstart`, and that command's result."""
     folder = tmp_path_factory.mktemp("docs")
-    (folder / "experiments").symlink_to(CHECKOUT / "experiments")
+    for name in ("experiments", "tpu_scripts"):
+        (folder / name).symlink_to(CHECKOUT / name)
     return folder, json.loads(run(folder, "agentrl", "quickstart").splitlines()[-1])
 
 
