@@ -41,7 +41,7 @@ def write_tiny_policy(folder: Path, seed: int) -> None:
     )
     tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     config = ModelConfig(
-        vocab_size=tokenizer.get_piece_size(),
+        vocab_size=-(-tokenizer.get_piece_size() // 8) * 8,  # So that `tensor` can split it.
         hidden_size=64,
         intermediate_size=192,
         num_hidden_layers=2,
