@@ -15,9 +15,10 @@ quickstart: $(VENV)/.installed
 
 install: $(VENV)/.installed
 
-# On a GPU or TPU, in the active environment. It installs nothing and needs no network.
+# On a GPU or TPU, in the active environment. It installs and downloads nothing.
+# A TPU VM learns its own topology from the metadata server.
 check-accelerator:
-	PYTHONPATH=. $(PYTHON) experiments/check_accelerator.py
+	env -u TPU_SKIP_MDS_QUERY PYTHONPATH=. $(PYTHON) experiments/check_accelerator.py
 
 # The paper's recipes, through the TPU compiler.
 plan: .venv-tpu/.installed

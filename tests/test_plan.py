@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from agentrl_jax.cli import process
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models.decoder import param_shapes
@@ -50,6 +51,7 @@ def test_a_recipe_that_does_not_fit_is_told_what_to_change():
     assert "Move data to fsdp in --mesh" in " ".join(result["advice"])
     assert agentrl("plan", QWEN3_4B, topology="h100:8", mesh="fsdp=8")["fits"]
     assert not agentrl("plan", QWEN3_4B, topology="h100:8", mesh="fsdp=-1", devices="0")["fits"]
+    assert agentrl("plan", QWEN3_4B, topology="h100:16", devices="0,1,2,3")["mesh"]["fsdp"] == 2
 
 
 @pytest.mark.parametrize("name", ["v6e-16", "v5p:4x4", "v6e:0x4", "h100:0", "t4:1"])
@@ -62,7 +64,9 @@ def test_gpu_flags_reach_jax_and_are_refused_without_a_gpu(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     monkeypatch.setattr(jax.config, "update", (settings := {}).__setitem__)
+    monkeypatch.setattr(process, "has_cuda", lambda: True)
     with pytest.raises(UsageError, match="JAX found a CPU"):
-        DeviceOptions(devices="0,2", memory_fraction=0.5).connect()
+        DeviceOptions(devices="0,2", memory_fraction=0.5).connect(deterministic=True)
+    assert os.environ["XLA_FLAGS"].endswith("--xla_gpu_deterministic_ops=true")
     assert settings == {"jax_cuda_visible_devices": "0,2"}
     assert os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.5"

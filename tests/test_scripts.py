@@ -63,3 +63,17 @@ def test_arguments_reach_the_job_unchanged(name, flags, added, run):
     submitted = run(SCRIPTS / f"{name}.sh", "--dry_run", "--name=n", *flags, "--", *AWKWARD).stdout
     job = shlex.split(submitted)[-1].partition("=")[2]
     assert json.loads(run("sh", "-c", job).stdout) == AWKWARD + added
+
+
+def test_relaunch_deletes_nothing_that_may_hold_a_run(run, tmp_path):
+    relaunch = [SCRIPTS / "relaunch.sh", *POD, "--type=v6e-8", "--poll=0.01", "--attempts=1"]
+    assert "true or false" in run(*relaunch, "--delete=no", "--", "train").stderr
+    assert "needs --run_dir=gs://" in run(*relaunch, "--delete", "--", "--run_dir=out").stderr
+    # The slice is up, and ssh fails.
+    gcloud = (
+        '#!/bin/sh\necho "$@" >> calls\ncase "$*" in *describe*) echo ACTIVE;; *) exit 1;; esac'
+    )
+    (tmp_path / "gcloud").write_text(gcloud)
+    assert run("timeout", "2", *relaunch, "--delete", "--", "--run_dir=gs://b").returncode == 124
+    calls = (tmp_path / "calls").read_text()
+    assert " ssh " in calls and "delete" not in calls

@@ -34,6 +34,9 @@ parse() {
     esac
     name=${argument%%=*} name=${name#--}
     [[ $name =~ ^[a-z_]+$ && -n ${opt[$name]+known} ]] || die "there is no flag --$name. See --help."
+    if [[ ${opt[$name]} =~ ^(true|false)$ && ! ${argument#*=} =~ ^(true|false)$ ]]; then
+      die "--$name is true or false."
+    fi
     opt[$name]=${argument#*=}
   done
 }

@@ -30,7 +30,7 @@ create_queued() {
   [[ ${opt[spot]} == false ]] || options+=(--spot)
   run gcloud compute tpus queued-resources create "${opt[name]}" "${where[@]}" "${options[@]}"
   until is_dry; do
-    state=$(gcloud compute tpus queued-resources describe "${opt[name]}" "${where[@]}" --format='value(state.state)')
+    state=$(gcloud compute tpus queued-resources describe "${opt[name]}" "${where[@]}" --format='value(state.state)') || state=unknown
     echo "${opt[name]} is $state." >&2
     case $state in
       ACTIVE) return ;;

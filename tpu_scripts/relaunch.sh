@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sees a run through preemptions: creates the slice, sets it up, ships, launches, and does so again
-# whenever the slice or the run is lost. It stops when the run finishes or reports a mistake.
+# whenever the slice or the run is lost. It stops when the run finishes, or twice reports a mistake.
 # The run resumes from its --run_dir, so that must outlive the slice: use gs://.
 #
 #   relaunch.sh --name=pod --zone=ZONE --type=v6e-16 --spot -- train --flagfile=recipe.flags ...
@@ -21,18 +21,22 @@ require type
 ((${#rest[@]})) || die "give the command after --, such as: -- train --flagfile=recipe.flags"
 pod=("--name=${opt[name]}" "${where[@]}" "--api=${opt[api]}" "--dry_run=${opt[dry_run]}")
 scripts=$(dirname "$0")
+if [[ ${opt[delete]} == true && " ${rest[*]}" != *" --run_dir=gs://"* ]]; then
+  die "--delete needs --run_dir=gs://... in the command, or the run would go with the slice."
+fi
+errors=$(mktemp)
+trap 'rm -f "$errors"' EXIT
 
 # up, lost, or unknown. Only the provider's own word counts as lost: a lost slice is deleted.
 slice_state() {
-  local states
+  local states look=(tpus queued-resources describe --format='value(state.state)')
   if is_dry; then echo lost && return; fi
-  if [[ ${opt[api]} == queued ]]; then
-    states=$(gcloud compute tpus queued-resources describe "${opt[name]}" "${where[@]}" --format='value(state.state)' 2>&1) || true
-  else
-    states=$(gcloud compute instance-groups managed list-instances "${opt[name]}" "${where[@]}" --format='value(instanceStatus)' 2>&1) || true
+  [[ ${opt[api]} == queued ]] || look=(instance-groups managed list-instances --format='value(instanceStatus)')
+  if ! states=$(gcloud compute "${look[@]}" "${opt[name]}" "${where[@]}" 2> "$errors"); then
+    if grep -qE 'NOT_FOUND|was not found' "$errors"; then states=FAILED; else states=$(< "$errors"); fi
   fi
   case $states in
-    *NOT_FOUND* | *"was not found"* | SUSPEND* | FAILED | *TERMINATED* | *STOPP*) echo lost ;;
+    SUSPEND* | FAILED | *TERMINATED* | *STOPPED* | *STOPPING*) echo lost ;;
     ACTIVE | RUNNING*) echo up ;;
     *) echo "The slice's state is: $states" >&2 && echo unknown ;;
   esac
@@ -67,24 +71,35 @@ outcome() {
   echo 0
 }
 
+# lost, idle or running. It waits for as long as it cannot tell, as while a request is queued.
+situation() {
+  local words
+  while true; do
+    case $(slice_state) in
+      lost) echo lost && return ;;
+      up) if words=$(statuses) && [[ -n $words ]]; then break; fi ;;
+    esac
+    sleep "${opt[poll]}"
+  done
+  if [[ $words == *running* ]]; then echo running; else echo idle; fi
+}
+
 finish() {
-  [[ ${opt[delete]} == false ]] || "$scripts/delete.sh" "${pod[@]}"
+  if [[ ${opt[delete]} == true && $(situation) != running ]]; then "$scripts/delete.sh" "${pod[@]}"; fi
   exit "$1"
 }
 
+mistakes=0
 for ((attempt = 1; attempt <= opt[attempts]; attempt++)); do
   status=0
-  if [[ $(slice_state) == up && $(statuses) == *running* ]]; then
-    echo "A run is going on. Watching it." >&2
-  else
-    start || status=$?
-  fi
-  ((status != 2)) || finish 2
-  if ((status)); then result="not started"; else result=$(outcome); fi
+  if [[ $(situation) == running ]]; then echo "A run is going on. Watching it." >&2; else start || status=$?; fi
+  if ((status)); then result="not started, status $status"; else result=$(outcome); fi
   echo "Attempt $attempt: $result" >&2
   [[ ! $result =~ ^0(\ 0)*$ ]] || finish 0
-  if [[ " $result " == *" 2 "* ]]; then
-    "$scripts/logs.sh" "${pod[@]}" --follow=false --lines=3 >&2
+  # A passing fault of storage also exits with 2, so one is not enough.
+  if [[ " $result " == *" 2 "* ]]; then mistakes=$((mistakes + 1)); else mistakes=0; fi
+  if ((mistakes == 2)); then
+    "$scripts/logs.sh" "${pod[@]}" --follow=false --lines=3 >&2 || true
     finish 2
   fi
   sleep "${opt[poll]}"

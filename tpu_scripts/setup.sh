@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs Python 3.12 and this checkout of agentrl_jax on every worker, in ~/agentrl/venv.
+# Installs Python 3.11 and this checkout of agentrl_jax on every worker, in ~/agentrl/venv.
+# That gives the versions of JAX and libtpu with which the recipes were planned.
 #
 #   --name, --zone   the pod. --project is optional.
 #   --api            queued (the TPU API; the default) or compute (a Compute Engine group).
@@ -20,5 +21,5 @@ on_workers all 'set -e
 mkdir -p agentrl && cd agentrl
 rm -rf source && mkdir source && tar -xzf ../agentrl_jax.tgz -C source
 [ -x uv/bin/uv ] || python3 -m pip install -q --target uv uv
-[ -d venv ] || uv/bin/uv venv -q --seed --python 3.12 venv
+[ -d venv ] || uv/bin/uv venv -q --seed --python 3.11 venv
 venv/bin/pip install -q -c source/constraints.txt "./source[tpu,gcs]"'

@@ -5,7 +5,8 @@
 #   slurm.sh --nodes=2 --partition=gpu -- train --flagfile=recipe.flags --run_dir=/shared/run
 #
 #   --nodes, --gpus  how many nodes (1), and GPUs on each (8).
-#   --time           the limit (24:00:00). Two minutes before it, the run saves and is requeued.
+#   --time           the limit (24:00:00).
+#   --grace          seconds before it at which the run is told to save, and is requeued (900).
 #   --name, --partition, --account
 #   --port           of the coordinator, on the first node (12355).
 #   --dry_run        prints the commands, and runs none.
@@ -14,7 +15,7 @@ set -euo pipefail
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
-parse "nodes=1 gpus=8 time=24:00:00 name=agentrl partition account port=12355" "$@"
+parse "nodes=1 gpus=8 time=24:00:00 grace=900 name=agentrl partition account port=12355" "$@"
 ((${#rest[@]})) || die "give the command after --, such as: -- train --flagfile=recipe.flags"
 [[ ${opt[port]} =~ ^[0-9]+$ ]] || die "--port=${opt[port]} is no number."
 
@@ -25,5 +26,5 @@ srun sh -c $(quote "$task") || status=\$?
 [ \$status != 143 ] || scontrol requeue \"\$SLURM_JOB_ID\"
 exit \$status"
 run sbatch "--job-name=${opt[name]}" "--nodes=${opt[nodes]}" --ntasks-per-node=1 "--gpus-per-node=${opt[gpus]}" \
-  --exclusive "--time=${opt[time]}" --signal=TERM@120 --requeue --open-mode=append \
+  --exclusive "--time=${opt[time]}" "--signal=TERM@${opt[grace]}" --requeue --open-mode=append \
   ${opt[partition]:+"--partition=${opt[partition]}"} ${opt[account]:+"--account=${opt[account]}"} "--wrap=$job"

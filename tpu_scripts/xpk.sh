@@ -20,7 +20,7 @@ require name cluster type image
 ((${#rest[@]})) || die "give the command after --, such as: -- train --flagfile=recipe.flags"
 
 command="{ [ ! -f requirements.txt ] || pip install -q -r requirements.txt; } &&"
-command+=" PYTHONPATH=. $(quote agentrl "${rest[@]}" --coordinator=auto)"
+command+=" export PYTHONPATH=. && exec $(quote agentrl "${rest[@]}" --coordinator=auto)"
 run xpk workload create "--workload=${opt[name]}" "--cluster=${opt[cluster]}" "--tpu-type=${opt[type]}" \
   ${opt[zone]:+"--zone=${opt[zone]}"} ${opt[project]:+"--project=${opt[project]}"} \
   "--base-docker-image=${opt[image]}" "--script-dir=${opt[code]}" "--max-restarts=${opt[max_restarts]}" \

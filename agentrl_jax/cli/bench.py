@@ -44,7 +44,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     options, model = build(BenchOptions, values), build(ModelOptions, values)
     if options.discard >= options.steps:
         raise UsageError(f"--steps={options.steps} must be more than --discard={options.discard}.")
-    build(DeviceOptions, values).connect()
+    build(DeviceOptions, values).connect(deterministic=values["deterministic"])
     workload, replicas = WORKLOADS[options.workload], MeshReplicas.parse(model.mesh)
     settings = Settings(
         workload.method.build(),

@@ -8,6 +8,7 @@ import re
 import jax
 
 from agentrl_jax import hosts
+from agentrl_jax.cli import process
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 
@@ -39,8 +40,15 @@ class DeviceOptions(Options):
         elif self.hosts is None or self.host_id is None or self.host_id >= self.hosts:
             raise UsageError("--coordinator needs --hosts=N, and a --host_id from 0 to N - 1.")
 
-    def connect(self) -> None:
+    def connect(self, *, deterministic: bool = False) -> None:
         """Call it before any device is used."""
+        if process.has_cuda():
+            if deterministic:  # Otherwise gradients are summed by atomics, in any order.
+                flags = os.environ.get("XLA_FLAGS", "")
+                os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
+            # Only host 0 writes the cache, and GPU hosts that compile must all do so together.
+            if self.coordinator and jax.config.jax_compilation_cache_dir == process.own_cache():
+                jax.config.update("jax_enable_compilation_cache", False)
         if self.memory_fraction:
             os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # Its other name. JAX refuses both.
             os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(self.memory_fraction)

@@ -33,7 +33,7 @@ FLAGS = Flags(
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = FLAGS.parse(arguments)
-    build(DeviceOptions, values).connect()
+    build(DeviceOptions, values).connect(deterministic=values["deterministic"])
     name, dtype = require(values, "model"), build(ModelOptions, values).compute_dtype
     task, limits = build(TaskOptions, values), build(Limits, values)
     sampling, engine = build(Sampling, values), build(EngineOptions, values)

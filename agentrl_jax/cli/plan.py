@@ -21,6 +21,7 @@ from agentrl_jax.planning.topologies import GIB, parse_topology
 from agentrl_jax.training.policy import open_config
 
 _log = logging.getLogger(__name__)
+_GPUS_PER_NODE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,10 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     if topology.chip.platform == "tpu" and (devices.devices or devices.memory_fraction):
         raise UsageError("--devices and --memory_fraction are for GPUs. Remove them.")
     if devices.devices:
-        chosen = len(devices.devices.split(",")) * (devices.hosts or 1)
-        topology = topology._replace(chips=min(chosen, topology.chips))
+        nodes = -(-topology.chips // _GPUS_PER_NODE)
+        topology = topology._replace(
+            chips=min(len(devices.devices.split(",")) * nodes, topology.chips)
+        )
     config = SHAPES[model] if model in SHAPES and not Path(model).exists() else open_config(model)
     dtype, settings = build(ModelOptions, values).dtype or "bfloat16", train.read_settings(values)
     result = plan(

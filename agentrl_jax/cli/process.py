@@ -7,7 +7,7 @@ import mmap
 import os
 import platform
 import sys
-from pathlib import Path
+from importlib.util import find_spec
 from typing import NoReturn
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
@@ -19,11 +19,21 @@ def prepare() -> None:
     logging.basicConfig(format="%(message)s", handlers=[logging.StreamHandler(_Stderr())])
     logging.getLogger("agentrl_jax").setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's chatter.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "agentrl_jax"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", own_cache())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not (has_cuda() or find_spec("libtpu")):
         _keep_freed_memory()
+
+
+def own_cache() -> str:
+    """Where compiled programs are kept, unless the user says otherwise."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "agentrl_jax")
+
+
+def has_cuda() -> bool:
+    """Whether a GPU plug-in of JAX is installed. It starts no back end."""
+    return find_spec("jax_plugins") is not None
 
 
 def has_joined_hosts() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ _ADJUSTABLE = {
     *("tool_timeout", "tool_workers", "deterministic"),
 }
 _OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
+_SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.
 _PATHS = ("model", "train_data", "eval_data", "corpus")
 
 
@@ -56,7 +58,7 @@ def resolve(
                 f"or start from its weights with --model={run.path} and a new --run_dir."
             )
     require(values, "model")
-    devices.connect()
+    devices.connect(deterministic=values["deterministic"])
     values = {name: value for name, value in values.items() if name not in _OF_THE_LAUNCH}
     values["dtype"] = build(ModelOptions, values).compute_dtype
     return values | {"run_dir": str(run.path)}, run
@@ -110,11 +112,14 @@ def _begin(run: RunFolder, command: str, values: Values, held: contextlib.ExitSt
             held.enter_context(locked(run.path))
             run.begin(command, "".join(f"{flag}\n" for flag in as_arguments(values)))
     hosts.exchange(None)
-    if len(set(hosts.exchange((run.command(), *run.saved_steps())))) > 1:
-        raise UsageError(
-            f"The hosts see different files at --run_dir={run.path}. "
-            "Use a gs:// path or a shared file system."
-        )
+    for _ in range(_SECONDS_OF_STALE_FILES):
+        if len(set(hosts.exchange((run.command(), *run.saved_steps())))) == 1:
+            return
+        time.sleep(1)
+    raise UsageError(
+        f"The hosts see different files at --run_dir={run.path}. "
+        "Use a gs:// path or a shared file system."
+    )
 
 
 def _absolute(names: str) -> str:

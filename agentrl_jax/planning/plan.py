@@ -160,7 +160,7 @@ def _compile(
 def _seconds(compiled: jax.stages.Compiled) -> float:
     """The compiler counts each loop once, and adds −1 for each operation that it cannot price."""
     total = dict(compiled.cost_analysis() or {}).get("optimal_seconds", 0.0)
-    return total % 1 if total < 0 else total
+    return total % 1 if total < 0 else total  # So counted, no program takes a whole second.
 
 
 def _overflow(error: Exception, memory: int) -> int:

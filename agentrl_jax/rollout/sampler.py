@@ -67,7 +67,9 @@ class Sampler:
 
     def load(self, params: decoder.Params) -> None:
         """Reshards the weights for decoding. All hosts must call it."""
-        self._weights, self._cache = self._localize(self._convert(params)), self._empty_cache()
+        # The conversion's working memory is free again before the pool is allocated.
+        self._weights = jax.block_until_ready(self._localize(self._convert(params)))
+        self._cache = self._empty_cache()
 
     def unload(self) -> None:
         self._weights = self._cache = None

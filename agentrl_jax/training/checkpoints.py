@@ -61,7 +61,9 @@ class Checkpoints:
     def check(self) -> None:
         """Raises if a save has failed."""
         with self._explained():
-            self._manager.check_for_errors()
+            # `check_for_errors` could hide the error from the thread that deletes old checkpoints.
+            if not self._manager.is_saving_in_progress():
+                self._manager.wait_until_finished()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -62,7 +62,8 @@ def train(
     Raises:
       Preempted: after SIGTERM to any host, once the last whole step is saved.
     """
-    with Checkpoints(run, options.keep_checkpoints) as checkpoints, preemption.listening():
+    # In this order, a SIGTERM cannot cut short the wait for the last save.
+    with preemption.listening(), Checkpoints(run, options.keep_checkpoints) as checkpoints:
         state, progress = _start(trainer.updater, policy, replicas, run, checkpoints)
         saved = progress
         try:

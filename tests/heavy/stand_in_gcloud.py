@@ -39,6 +39,7 @@ def ssh(homes):
     sys.exit(max([process.wait() for process in started]))
 
 
+print("WARNING: the real gcloud also warns.", file=sys.stderr)
 match words[1:]:
     case ["tpus", "queued-resources", "create", _]:
         create()
