@@ -7,6 +7,8 @@ from pathlib import Path
 
 import jax
 
+from agentrl_jax.allocator import host_memory
+
 DTYPES = ("float32", "bfloat16")
 
 
@@ -48,7 +50,7 @@ def local_chip() -> Chip:
     """This process's devices. CPU devices share the machine's memory."""
     device = jax.local_devices()[0]
     memory = (device.memory_stats() or {}).get("bytes_limit")
-    shared = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // jax.local_device_count()
+    shared = host_memory() // jax.local_device_count()
     has_kernels = device.platform != "cpu" and fastest_dtype() == "bfloat16"  # GPUs from Ampere on.
     wanted = os.environ.get("AGENTRL_KERNELS") != "0"
     return Chip(

@@ -1,16 +1,14 @@
 """Settings of the whole process, which only a command may change."""
 
-import ctypes
 import functools
 import logging
-import mmap
 import os
 import platform
 import sys
 from importlib.util import find_spec
 from typing import NoReturn
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+from agentrl_jax import allocator
 
 
 @functools.cache
@@ -22,7 +20,7 @@ def prepare() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", own_cache())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc" and not (has_cuda() or find_spec("libtpu")):
-        _keep_freed_memory()
+        allocator.keep_freed_memory(up_to=allocator.host_memory() // 2)
 
 
 def own_cache() -> str:
@@ -54,21 +52,3 @@ class _Stderr:
 
     def write(self, text: str) -> None:
         sys.stderr.write(text)
-
-
-def _keep_freed_memory() -> None:
-    """Makes malloc reuse one heap of huge pages.
-
-    XLA's CPU back end allocates its buffers anew on every call. By default each comes fresh from
-    the kernel, and the page faults can cost as much as the arithmetic.
-    """
-    libc = ctypes.CDLL(None)
-    for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_ARENA_MAX, 1)):
-        libc.mallopt(setting, value)
-    # Grow the heap once, to mark it. Untouched, it takes no memory.
-    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 3 // 4
-    libc.malloc.restype = ctypes.c_void_p
-    if heap := libc.malloc(ctypes.c_size_t(size)):
-        start = ctypes.c_void_p(heap - heap % mmap.PAGESIZE)
-        libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(heap))
