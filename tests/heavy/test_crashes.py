@@ -1,6 +1,6 @@
 """Runs that are killed, stopped or starved of disk lose nothing."""
 
-import itertools
+import contextlib
 import random
 import signal
 import time
@@ -35,27 +35,32 @@ def assert_same_run(folder, straight):
 
 
 def test_24_sigkills_change_nothing(straight, warm, processes, tmp_path):
-    rng, cut_saves = random.Random(0), 0
+    rng, run, cut_saves = random.Random(0), RunFolder(tmp_path), 0
 
     def unfinished():
-        return {path for path in tmp_path.glob("checkpoints/*") if not path.name.isdecimal()}
+        paths = tmp_path.glob("checkpoints/*-tmp*")
+        with contextlib.suppress(FileNotFoundError):
+            return {(path, path.stat().st_ctime_ns) for path in paths}
+        return set()
 
-    def modified():
-        return (file := tmp_path / "metrics.jsonl").exists() and file.stat().st_mtime_ns
-
-    for moment in itertools.islice(itertools.cycle(["start", "save", "step", "save"]), 24):
-        before, process = modified(), processes.start(model=warm, run_dir=tmp_path, **RUN)
-        if moment != "start":
-            wait_until(lambda: modified() != before or process.poll() is not None)  # noqa: B023
-            resumed = steps_done(tmp_path)
-            wait_until(lambda: steps_done(tmp_path) > resumed or process.poll() is not None)  # noqa: B023
-        if moment == "save":
-            wait_until(lambda: unfinished() or process.poll() is not None)  # noqa: B023
-        time.sleep(rng.uniform(0, {"start": 8, "save": 0.15, "step": 0.6}[moment]))
+    def kill_after(moment):
+        """Whether that cut a save short."""
+        saved, stale = run.saved_steps()[-1:], unfinished()
+        process = processes.start(model=warm, run_dir=tmp_path, **RUN)
+        has_come, most_delay = {
+            "start": (lambda: True, 8),
+            "saving": (lambda: unfinished() - stale, 0.2),
+            "saved": (lambda: run.saved_steps()[-1:] != saved, 0.5),
+        }[moment]
+        wait_until(lambda: has_come() or process.poll() is not None)
+        time.sleep(rng.uniform(0, most_delay))
         process.kill()
         processes.finish(process, status=-9)
-        cut_saves += moment == "save" and bool(unfinished())
-    assert cut_saves >= 3 and RunFolder(tmp_path).saved_steps()
+        return bool(unfinished() - stale)
+
+    for moment in ["start", "saving", "saved", "saving", "saved", "saved"] * 4:
+        cut_saves += kill_after(moment)
+    assert cut_saves >= 4 and run.saved_steps()[-1] >= 24
     processes.finish(processes.start(model=warm, run_dir=tmp_path, **RUN))
     assert_same_run(tmp_path, straight)
 

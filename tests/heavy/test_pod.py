@@ -1,7 +1,6 @@
 """`tpu_scripts/` against a stand-in `gcloud` that starts the workers as local processes."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,15 +22,15 @@ def script(name, *arguments):
 
 @pytest.fixture
 def launch(warm, tmp_path, monkeypatch):
-    """The flags that launch a run, whose flag file and model are in a folder to be shipped."""
+    """The flags that launch a run, whose flag file is in a folder to be shipped."""
     gcloud = tmp_path / "gcloud"
     gcloud.write_text(f'#!/bin/sh\nexec {sys.executable} {HERE / "stand_in_gcloud.py"} "$@"\n')
     gcloud.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("POD", str(tmp_path / "pod"))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    shutil.copytree(warm, tmp_path / "my code/model")
-    flags = SMALL | {"model": "model", "mesh": "data=2", "save_every": 2}
+    (tmp_path / "my code").mkdir()
+    flags = SMALL | {"model": warm, "mesh": "data=2", "save_every": 2, "micro_batch_tokens": 4096}
     (tmp_path / "my code/recipe.flags").write_text("\n".join(as_arguments(flags)))
     (tmp_path / "my code/requirements.txt").write_text("my-tools\n")
     run = tmp_path / "it's a $run"
