@@ -47,7 +47,10 @@ class DeviceOptions(Options):
                 flags = os.environ.get("XLA_FLAGS", "")
                 os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
             # Only host 0 writes the cache, and GPU hosts that compile must all do so together.
-            if self.coordinator and jax.config.jax_compilation_cache_dir == process.own_cache():
+            if (
+                self.coordinator
+                and os.environ.get("JAX_COMPILATION_CACHE_DIR") == process.own_cache()
+            ):
                 jax.config.update("jax_enable_compilation_cache", False)
         if self.memory_fraction:
             os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # Its other name. JAX refuses both.

@@ -58,7 +58,7 @@ def resolve(
                 f"or start from its weights with --model={run.path} and a new --run_dir."
             )
     require(values, "model")
-    devices.connect(deterministic=values["deterministic"])
+    devices.connect(deterministic=bool(values["deterministic"]))
     values = {name: value for name, value in values.items() if name not in _OF_THE_LAUNCH}
     values["dtype"] = build(ModelOptions, values).compute_dtype
     return values | {"run_dir": str(run.path)}, run
