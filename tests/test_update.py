@@ -86,7 +86,8 @@ def _flat(loss, params, old_params, frozen, kl_weight, temperature, tokens, *row
 
 
 def assert_same_update(totals, loss, gradient, tolerance=1e-5):
-    assert totals.loss == pytest.approx(float(loss), rel=tolerance, abs=1e-7)
+    # The loss adds up terms of size 1, which can nearly cancel.
+    assert totals.loss == pytest.approx(float(loss), rel=tolerance, abs=1e-6)
     for got, wanted in zip(*map(jax.tree.leaves, (totals.gradient, gradient)), strict=True):
         assert np.linalg.norm(got - wanted) < tolerance * np.linalg.norm(wanted)
 
