@@ -44,7 +44,10 @@ def test_a_rollout_through_the_kernels_has_the_logprobs_of_a_fresh_pass():
 @pytest.mark.parametrize(
     ("kind", "platform", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")]
 )
-def test_the_whole_step_lowers_with_its_kernels(kind, platform, call):
+def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatch):
+    if jax.__version_info__ >= (0, 11):  # It asks which GPU this is, and the mesh is of CPUs.
+        name = "jax._src.pallas.triton.gpu_info.get_device_kind"
+        monkeypatch.setattr(name, lambda: "NVIDIA H100")
     with_kernels = set()
 
     def lower(traced):
