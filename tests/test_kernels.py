@@ -1,5 +1,6 @@
 """The Pallas kernels, interpreted, against plain XLA. And the whole step, lowered for each chip."""
 
+import jax
 import numpy as np
 import pytest
 
