@@ -1,5 +1,7 @@
 """The Pallas kernels, interpreted, against plain XLA. And the whole step, lowered for each chip."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -26,6 +28,18 @@ def test_tree_attention_and_its_gradients(kind):
 @pytest.mark.parametrize("kind", CHIPS)
 def test_paged_attention(kind, chunk):
     assert check_accelerator.paged_error(CHIPS[kind], "float32", chunk, head=24) < 1e-5
+
+
+@pytest.mark.parametrize("error", [1e-6, 0.1, float("nan")])
+def test_the_accelerator_check_goes_on_to_the_benchmark_only_if_all_is_right(error, monkeypatch):
+    monkeypatch.setattr(check_accelerator, "local_chip", lambda: CHIPS["gpu"])
+    monkeypatch.setattr(check_accelerator, "tree_error", lambda *_: 0.0)
+    monkeypatch.setattr(check_accelerator, "paged_error", lambda *_: error)
+    monkeypatch.setattr(check_accelerator, "agentrl", (commands := []).append)
+    right = error < 1e-4
+    with contextlib.nullcontext() if right else pytest.raises(SystemExit, match="kernel is wrong"):
+        check_accelerator.main(["--steps=3"])
+    assert commands == [["bench", "--steps=3"]] * right
 
 
 def test_blocks_that_the_mask_empties_are_not_visited():

@@ -35,7 +35,6 @@ FLAGS = Flags("plan", PlanOptions, *train.GROUPS)
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """It takes the flags of `train`, and reads neither data nor weights."""
     jax.config.update("jax_platforms", "cpu")  # Never claims an accelerator that is here.
-    jax.config.update("jax_enable_compilation_cache", False)  # It could not be read back.
     given = FLAGS.given(arguments)
     values: Values = FLAGS.defaults | train.preset(given) | given
     name, devices, model = (

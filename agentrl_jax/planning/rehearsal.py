@@ -8,15 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from agentrl_jax import sharding
+from agentrl_jax.envs.demonstrations import Span
 from agentrl_jax.envs.episode import Limits, Rules
 from agentrl_jax.hardware import Chip
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import PREFILL_SIZES, step_key
 from agentrl_jax.training.reinforce import Reinforce, Settings
+from agentrl_jax.training.supervise import chain
 from agentrl_jax.training.updater import Example
 from agentrl_jax.tree.packing import sequence_lengths
-from agentrl_jax.tree.tree import Node, Tree
-from agentrl_jax.tree.turns import NO_PARENT, ROOT
 
 _STOP_STATES = len("</search>")
 
@@ -73,14 +73,8 @@ def rehearse(trainer: Reinforce, replicas: Understudy, rules: Rules, settings: S
     lengths = sequence_lengths(settings.update.micro_batch_tokens, rules.context)
     kept = [length for length in lengths if length <= updater.keep_tokens]
     for length in sorted({*kept[-1:], lengths[-1]}):
-        batch = updater.prepare([Example(_path(length))])
+        path = chain([Span([0] * (length - 1), False), Span([0], True)])
+        batch = updater.prepare([Example(path)])
         totals = updater.totals(state, batch)
     updater.score(state.params, batch)
     updater.apply(state.params, state.optimizer, totals, np.float32(0))
-
-
-def _path(length: int) -> Tree:
-    prompt, response = Node(NO_PARENT), Node(ROOT)
-    prompt.add_given([0] * (length - 1))
-    response.add_sampled([0], [0.0])
-    return Tree.build({ROOT: prompt, 1: response}, slots=2)

@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
+import jax
+
 from agentrl_jax.errors import UsageError
 from agentrl_jax.hardware import Chip
 
@@ -45,6 +47,7 @@ def compile_only_tpus(name: str) -> list[Any]:
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_ACCELERATOR_TYPE": "v5litepod-16",  # It wants one, but the topology decides.
     }
+    jax.config.update("jax_enable_compilation_cache", False)  # They could not read it back.
     from jax.experimental import topologies
 
     try:

@@ -92,7 +92,7 @@ class GrowingTree:
     def branch(self, picks: Iterable[int]) -> None:
         """Starts a round: each pick gets a sibling, and the root a new chain."""
         self.rounds_left -= 1
-        self._fork(max(self.turns[pick].node.parent, ROOT) for pick in picks)
+        self._fork(map(self.freeze().tree.fork_point, picks))
 
     def add_sampled(
         self, turn: Turn, tokens: list[int], logprobs: list[float], stop_state: int

@@ -42,7 +42,7 @@ class Supervise:
         began = time.perf_counter()
         hint = "Raise --max_turns or the --max_*_tokens limits."
         examples, after = draw(self._examples, position, self._batch_size, hint)
-        batch = self.updater.prepare([Example(_chain(spans)) for spans in examples])
+        batch = self.updater.prepare([Example(chain(spans)) for spans in examples])
         state, updated = self.updater.train(state, [batch], step)
         record = {name: updated[name] for name in _REPORTED} | {
             "overlong_examples": after - position - len(examples),
@@ -51,7 +51,8 @@ class Supervise:
         return StepResult(state, after, record, [])
 
 
-def _chain(spans: Sequence[Span]) -> Tree:
+def chain(spans: Sequence[Span]) -> Tree:
+    """A tree of one path. The first span is its prompt."""
     prompt, response = Node(NO_PARENT), Node(ROOT)
     prompt.add_given(spans[0].tokens)
     for tokens, trained in spans[1:]:
