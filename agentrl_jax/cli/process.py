@@ -5,8 +5,10 @@ import logging
 import os
 import platform
 import sys
+import threading
+from collections.abc import Callable
 from importlib.util import find_spec
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from agentrl_jax import allocator
 
@@ -16,7 +18,10 @@ def prepare() -> None:
     """Call it before JAX is imported."""
     logging.basicConfig(format="%(message)s", handlers=[logging.StreamHandler(_Stderr())])
     logging.getLogger("agentrl_jax").setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's chatter.
+    # Orbax chatters, and each of its threads logs the failure that it then raises to us.
+    for name in ("absl", "concurrent.futures"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.excepthook = functools.partial(_show_unless_stray, sys.excepthook)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", own_cache())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc" and not (has_cuda() or find_spec("libtpu")):
@@ -45,6 +50,12 @@ def fail(status: int) -> NoReturn:
         sys.stderr.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def _show_unless_stray(show: Callable[..., Any], kind: type, error: Exception, trace: Any) -> None:
+    """After a failed save, TensorStore's other writes report to an event loop that is gone."""
+    if threading.current_thread() is threading.main_thread() or "loop is closed" not in str(error):
+        show(kind, error, trace)
 
 
 class _Stderr:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -133,4 +134,5 @@ def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     text = " ".join(str(error).split()) or type(error).__name__
-    return found[1] if (found := re.search(r"OS error \d+: \w+ ([^\]]+)", text)) else text[:200]
+    code = re.search(r"(?:OS error |os_error_code=')(\d+)", text)  # After some long paths.
+    return os.strerror(int(code[1])) if code else text[:200]

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import signal
+import subprocess
 import time
 
 import chex
@@ -83,3 +84,15 @@ def test_sigterm_a_second_process_and_a_failed_write(straight, warm, processes, 
     assert "Cannot write to --run_dir" in message and f"resumes after step {saved}." in message
     processes.finish(processes.start(**flags))
     assert_same_run(tmp_path, straight)
+
+
+@pytest.mark.parametrize("size", ["600k", "4k"], ids=["checkpoint", "flags"])
+def test_a_full_disk_gets_one_clear_message(size, warm, processes, tmp_path):
+    mount = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if subprocess.run([*on_small_disk, "true"], check=False).returncode:
+        pytest.skip("This system allows no private mount.")
+    process = processes.start(prefix=on_small_disk, model=warm, run_dir=tmp_path, steps=1)
+    printed = processes.finish(process, status=2)
+    assert printed.endswith(f"Cannot write to --run_dir={tmp_path}: No space left on device.\n")
+    assert "Traceback" not in printed
