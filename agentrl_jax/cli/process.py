@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import sys
-import threading
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NoReturn
@@ -21,7 +20,7 @@ def prepare() -> None:
     # Orbax chatters, and each of its threads logs the failure that it then raises to us.
     for name in ("absl", "concurrent.futures"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.excepthook = functools.partial(_show_unless_stray, sys.excepthook)
+    sys.unraisablehook = functools.partial(_show_unless_stray, sys.unraisablehook)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", own_cache())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc" and not (has_cuda() or find_spec("libtpu")):
@@ -52,10 +51,10 @@ def fail(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _show_unless_stray(show: Callable[..., Any], kind: type, error: Exception, trace: Any) -> None:
+def _show_unless_stray(show: Callable[[Any], Any], unraisable: Any) -> None:
     """After a failed save, TensorStore's other writes report to an event loop that is gone."""
-    if threading.current_thread() is threading.main_thread() or "loop is closed" not in str(error):
-        show(kind, error, trace)
+    if str(unraisable.exc_value) != "Event loop is closed":
+        show(unraisable)
 
 
 class _Stderr:
