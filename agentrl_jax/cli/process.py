@@ -5,9 +5,8 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from agentrl_jax import allocator
 
@@ -15,12 +14,12 @@ from agentrl_jax import allocator
 @functools.cache
 def prepare() -> None:
     """Call it before JAX is imported."""
-    logging.basicConfig(format="%(message)s", handlers=[logging.StreamHandler(_Stderr())])
+    handler, show = logging.StreamHandler(_Stderr()), sys.unraisablehook
+    handler.addFilter(lambda record: not (record.exc_info and _is_echo(record.exc_info[1])))
+    sys.unraisablehook = lambda event: None if _is_echo(event.exc_value) else show(event)
+    logging.basicConfig(format="%(message)s", handlers=[handler])
     logging.getLogger("agentrl_jax").setLevel(logging.INFO)
-    # Orbax chatters, and each of its threads logs the failure that it then raises to us.
-    for name in ("absl", "concurrent.futures"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = functools.partial(_show_unless_stray, sys.unraisablehook)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax also raises what it logs.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", own_cache())
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc" and not (has_cuda() or find_spec("libtpu")):
@@ -51,10 +50,9 @@ def fail(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _show_unless_stray(show: Callable[[Any], Any], unraisable: Any) -> None:
-    """After a failed save, TensorStore's other writes report to an event loop that is gone."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        show(unraisable)
+def _is_echo(error: BaseException | None) -> bool:
+    """A failed save is reported once. TensorStore's other writes would each add a traceback."""
+    return "in OCDBT database" in str(error) or str(error) == "Event loop is closed"
 
 
 class _Stderr:
