@@ -68,7 +68,7 @@ class Block(nn.Module):
         with jax.named_scope("mlp"):
             h = norm("post_attention_layernorm", x)
             gate, up = (project(name, h, inner, hidden) for name in ("gate_proj", "up_proj"))
-            return x + fan_in(project("down_proj", nn.silu(gate) * up, hidden, inner)), cache
+            return x + fan_in(project("down_proj", _gated(gate, up), hidden, inner)), cache
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -151,6 +151,7 @@ def output_weights(params: Params) -> jax.Array:
     return params["lm_head" if "lm_head" in params else "embed_tokens"]
 
 
+@jax.named_scope("embedding")
 def _embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
     """Each device looks up its part of all its peers' tokens, so the table is never gathered."""
     rows = sharding.gather(tokens, FSDP, 0) - sharding.index(TENSOR) * len(table)
@@ -160,6 +161,13 @@ def _embed(table: jax.Array, tokens: jax.Array) -> jax.Array:
     return fan_in(x)
 
 
+# These two are cheaper to compute again than to keep for the backward pass.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return nn.silu(gate) * up
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
 def _rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
 

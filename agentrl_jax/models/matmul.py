@@ -39,10 +39,11 @@ def linear(x: jax.Array, weight: jax.Array, dtype: str, split: int = 1) -> jax.A
     plain = functools.partial(contract, "ti,oi->to", dtype=dtype)
 
     def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return _materialized(contract("oi,it->ot", weight, _materialized(x.T), dtype)).T
+        columns = _materialized(x.astype(dtype).T)
+        return _materialized(contract("oi,it->ot", weight, columns, dtype)).T
 
     # XLA's CPU back end repacks the right operand, which for few tokens costs more than the sums.
-    if dtype == "float32" and len(x) <= _FEW_TOKENS:
+    if len(x) <= _FEW_TOKENS:
         return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
     return plain(x, weight)
 
@@ -51,12 +52,17 @@ def _materialized(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
+def _stored(x: jax.Array) -> jax.Array:
+    """As integers: XLA's CPU back end would stack bfloat16 layers by way of float32."""
+    return jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+
 def _forward(x: jax.Array, weight: jax.Array, dtype: str, split: int) -> tuple[jax.Array, tuple]:
-    return linear(x, weight, dtype, split), (x, weight)
+    return linear(x, weight, dtype, split), (_stored(x.astype(dtype)), weight)
 
 
 def _backward(dtype: str, split: int, saved: tuple, cotangent: jax.Array) -> tuple:
-    x, weight = saved
+    x, weight = jax.lax.bitcast_convert_type(saved[0], dtype), saved[1]
     d_x = contract(
         "to,oi->ti", cotangent, sharding.gather(weight.astype(dtype), FSDP, split), dtype
     )

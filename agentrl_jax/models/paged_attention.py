@@ -120,19 +120,19 @@ def _attend(
 ) -> jax.Array:
     """`kernels.paged.attend_to_pages` in plain XLA. All slots loop as long as the longest."""
     kv_heads, slots, _, head = q.shape
+    pages = tables.pages.reshape(slots, -1, PAGES_PER_BLOCK)
+    held = _held(tables.starts).reshape(slots, -1, 1, PAGES_PER_BLOCK * PAGE)
 
     def add_block(i: int, running: RunningSoftmax) -> RunningSoftmax:
-        def entries(x: jax.Array, extra: int = 0) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(x, i * PAGES_PER_BLOCK, PAGES_PER_BLOCK + extra, 1)
-
         def read(pool: jax.Array) -> jax.Array:
-            where = jnp.arange(kv_heads)[:, None, None], entries(tables.pages)
+            where = jnp.arange(kv_heads)[:, None, None], pages[:, i]
             bits = pool.at[where].get(mode="promise_in_bounds").reshape(kv_heads, slots, -1, head)
             return jax.lax.bitcast_convert_type(bits, dtype)
 
-        visible = _held(entries(tables.starts, 1)).reshape(slots, 1, -1) <= positions[..., None]
         scores = contract("hsqe,hske->hsqk", q, read(cache[0]), product_type)
-        return running.add(jnp.where(visible, scores, HIDDEN), read(cache[1]), product_type)
+        scores = jnp.where(held[:, i] <= positions[..., None], scores, HIDDEN)
+        # Fused with the mask, the softmax's exponential is not vectorised on a CPU.
+        return running.add(jax.lax.optimization_barrier(scores), read(cache[1]), product_type)
 
     blocks = -(-used.max() // PAGES_PER_BLOCK)
     return jax.lax.fori_loop(0, blocks, add_block, RunningSoftmax.start(q)).output()
