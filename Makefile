@@ -22,7 +22,7 @@ check-accelerator:
 
 # The paper's recipes, through the TPU compiler.
 plan: .venv-tpu/.installed
-	.venv-tpu/bin/python tests/heavy/offline.py .venv-tpu/bin/pytest -q -s tests/heavy/test_recipes.py
+	.venv-tpu/bin/python tests/heavy/offline.py .venv-tpu/bin/pytest -q -n 2 -rP tests/heavy/test_recipes.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -73,5 +73,5 @@ $(VENV)/.dev: $(VENV)/.installed
 
 .venv-tpu/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-tpu
-	.venv-tpu/bin/pip install -q -c constraints.txt -e '.[tpu]' pytest
+	.venv-tpu/bin/pip install -q -c constraints.txt -e '.[tpu]' pytest pytest-xdist
 	touch $@

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.reward import Score
@@ -10,6 +10,16 @@ from agentrl_jax.text.chat import Message
 from agentrl_jax.text.protocols import ToolCall, ToolProtocol
 
 Tool = Callable[..., str]
+Function = TypeVar("Function", bound=Tool)
+
+
+def pure(tool: Function) -> Function:
+    """Declares that a tool has no effects, and answers equal arguments alike within one task.
+
+    Each tree then runs it once for each set of arguments.
+    """
+    tool.pure = True  # type: ignore[attr-defined]
+    return tool
 
 
 class ScriptedTurn(NamedTuple):

@@ -26,6 +26,7 @@ LIMIT_NOTICE = "No tool calls are left. Give your final answer now."
 # What a transition can report; each is a metric.
 EVENTS = (
     "tool_calls",
+    "reused_calls",
     "tool_failures",
     "tool_timeouts",
     "invalid_calls",
@@ -162,7 +163,7 @@ class Rules:
         errors = tuple(call.error or _mismatch(call, tools) for call in calls)
         episode = dataclasses.replace(episode, call_errors=errors)
         jobs = [
-            Job(f"Tool {call.name}", functools.partial(_attempt, tools[call.name], call))
+            _job(tools[call.name], call)
             for call, error in zip(calls, errors, strict=True)
             if not error
         ]
@@ -175,6 +176,7 @@ class Rules:
             Outcome(error=error) if error else next(answers) for error in episode.call_errors
         ]
         events = ["invalid_calls"] * (len(results) - len(outcomes)) + ["tool_calls"] * len(outcomes)
+        events += ["reused_calls" for outcome in outcomes if outcome.reused]
         events += ["tool_failures" for outcome in outcomes if outcome.error]
         events += ["tool_timeouts" for outcome in outcomes if outcome.timed_out]
         protocol = self.env.protocol
@@ -233,6 +235,12 @@ def _mismatch(call: ToolCall, tools: Mapping[str, Tool]) -> str | None:
     except TypeError as error:
         return str(error)[:200]
     return None
+
+
+def _job(tool: Tool, call: ToolCall) -> Job:
+    is_pure = getattr(tool, "pure", False)
+    key = repr((call.name, sorted(call.arguments.items()))) if is_pure else None
+    return Job(f"Tool {call.name}", functools.partial(_attempt, tool, call), key)
 
 
 def _attempt(tool: Tool, call: ToolCall) -> str:

@@ -10,7 +10,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 _log = logging.getLogger(__name__)
@@ -18,18 +18,27 @@ _MOST_WARNINGS = 5  # Per executor. The metrics count every failure.
 
 
 class Job(NamedTuple):
-    """A function to call, and its name for the log."""
+    """A function to call, and its name for the log. Jobs with equal keys have equal values."""
 
     name: str
     function: Callable[[], Any]
+    key: Hashable | None = None
 
 
 class Outcome(NamedTuple):
-    """A job's value or, if it raised or timed out, what went wrong."""
+    """A job's value or, if it raised or timed out, what went wrong.
+
+    It is `reused` if another job computed it.
+    """
 
     value: Any = None
     error: str | None = None
     timed_out: bool = False
+    reused: bool = False
+
+
+# By key, a value, or the calls that wait for the one that is computing it.
+Memo = dict[Hashable, "Outcome | list[_Call]"]
 
 
 @dataclasses.dataclass
@@ -44,6 +53,7 @@ class _Call:
     group: _Group
     index: int
     deadline: float = math.inf
+    memo: Memo | None = None  # Set if its outcome goes there.
 
 
 class Executor:
@@ -68,13 +78,25 @@ class Executor:
         for _worker in range(self._workers):
             self._todo.put(None)
 
-    def submit(self, tag: Any, jobs: Sequence[Job]) -> None:
-        """Starts one or more jobs. `collect` returns their outcomes together, with `tag`."""
+    def submit(self, tag: Any, jobs: Sequence[Job], memo: Memo | None = None) -> None:
+        """Starts one or more jobs. `collect` returns their outcomes together, with `tag`.
+
+        Of the jobs with one key and one `memo`, only the first runs, unless it fails.
+        """
         group = _Group(tag, jobs)
         self.pending += 1
         self._open_calls += len(jobs)
-        for index in range(len(jobs)):
-            self._todo.put(_Call(group, index))
+        for index, job in enumerate(jobs):
+            call = _Call(group, index)
+            if memo is None or job.key is None:
+                self._todo.put(call)
+            elif job.key not in memo:
+                call.memo, memo[job.key] = memo, []
+                self._todo.put(call)
+            elif isinstance(known := memo[job.key], list):
+                known.append(call)
+            else:
+                self._done.put((call, known))
         self._hire()
 
     def collect(self, *, wait: bool) -> list[tuple[Any, list[Outcome]]]:
@@ -94,6 +116,7 @@ class Executor:
             group = call.group
             group.outcomes[call.index] = outcome
             self._open_calls -= 1
+            self._pass_on(call, outcome)
             if outcome.error and self._warnings < _MOST_WARNINGS:
                 self._warnings += 1
                 _log.warning("%s failed: %s", group.jobs[call.index].name, outcome.error)
@@ -101,6 +124,21 @@ class Executor:
                 self.pending -= 1
                 finished.append((group.tag, [group.outcomes[i] for i in range(len(group.jobs))]))
         return finished
+
+    def _pass_on(self, call: _Call, outcome: Outcome) -> None:
+        """Gives a value to the calls that wait for it. After a failure, each tries for itself."""
+        if call.memo is None:
+            return
+        key = call.group.jobs[call.index].key
+        followers, reused = call.memo.pop(key), outcome._replace(reused=True)
+        assert isinstance(followers, list)
+        for follower in followers:
+            if outcome.error:
+                self._todo.put(follower)
+            else:
+                self._done.put((follower, reused))
+        if not outcome.error:
+            call.memo[key] = reused
 
     def _hire(self) -> None:
         while self._workers < min(self._open_calls, self._most_workers):

@@ -12,7 +12,7 @@ import random
 from collections.abc import Mapping
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import ScriptedTurn, Tool
+from agentrl_jax.envs.environment import ScriptedTurn, Tool, pure
 from agentrl_jax.envs.reward import Score, score_response
 from agentrl_jax.text.chat import Message
 from agentrl_jax.text.protocols import TagProtocol, ToolCall, ToolProtocol
@@ -60,6 +60,7 @@ class LookupEnv:
         return [{"role": "user", "content": task.question}]
 
     def tools(self, task: Task) -> Mapping[str, Tool]:
+        @pure
         def search(query: str) -> str:
             if query not in NAMES:
                 return "unknown"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from agentrl_jax.data.documents import Document
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import ScriptedTurn, Tool
+from agentrl_jax.envs.environment import ScriptedTurn, Tool, pure
 from agentrl_jax.envs.reward import Score, normalize, score_response
 from agentrl_jax.text.chat import Message
 from agentrl_jax.text.protocols import ToolCall, ToolProtocol
@@ -38,6 +38,7 @@ class SearchEnv:
     def tools(self, task: Task) -> Mapping[str, Tool]:
         return {"search": self.search}
 
+    @pure
     def search(self, query: str) -> str:
         pages = self._retrieve(str(query).replace('"', ""), self._results)
         texts = (f'"{page.title}"\n{page.text}' if page.title else page.text for page in pages)

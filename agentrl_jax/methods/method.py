@@ -47,11 +47,15 @@ class Growth:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """What an update minimises: a loss over rows, plus `kl_weight` times the KL penalty."""
+    """What an update minimises: a loss over rows, plus `kl_weight` times the KL penalty.
+
+    `needs_advantage` promises that a row without any adds nothing to `loss` or its gradient.
+    """
 
     loss: Callable[..., estimators.LossOutput]
     aggregation: str
     kl_weight: float = 0.0
+    needs_advantage: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,5 +110,5 @@ class MethodOptions(Options):
         }
         loss = bind(losses[self.loss], clip_low=self.clip_low, clip_high=self.clip_high)
         growth = Growth(self.chains, self.rounds, self.branches, branchings[self.branching])
-        objective = Objective(loss, self.aggregation, self.kl_weight)
+        objective = Objective(loss, self.aggregation, self.kl_weight, needs_advantage=True)
         return Method(growth, self.leaves or growth.paths, credits[self.credit], objective)

@@ -18,8 +18,8 @@ from agentrl_jax.rollout import capacity
 from agentrl_jax.rollout.engine import PREFILL_SIZES
 from agentrl_jax.rollout.programs import PREFILL_CHUNK
 from agentrl_jax.sharding import AXES, FSDP, TENSOR
+from agentrl_jax.training.activations import choose_lengths, layer_bytes, token_bytes
 from agentrl_jax.training.reinforce import Reinforce, Settings
-from agentrl_jax.training.updater import activation_bytes, keep_tokens
 from agentrl_jax.training.workloads import FixedRules
 from agentrl_jax.tree.packing import sequence_lengths
 
@@ -103,11 +103,10 @@ def _estimate(recipe: Recipe, replicas: MeshReplicas, rules: Rules, pages: int) 
     """What stays on a chip is exact but for padding. The two working parts are rough."""
     config, update, tensor = recipe.config, recipe.settings.update, replicas.shape[TENSOR]
     trained, sampled = capacity.weight_bytes(config, recipe.dtype, replicas)
-    layer, layers = activation_bytes(config, tensor), config.num_hidden_layers
-    kept = keep_tokens(config, update, replicas)
+    lengths = choose_lengths(config, replicas, update.micro_batch_tokens, update.rematerialize)
     activations = max(
-        length * (layer * layers if length <= kept else 2 * layer + 4 * config.hidden_size * layers)
-        for length in sequence_lengths(update.micro_batch_tokens, rules.context)
+        length * token_bytes(config, tensor, kept=length <= lengths.kept)
+        for length in sequence_lengths(lengths.budget, max(lengths.longest, rules.context))
     )
     head = 10 * config.vocab_size * config.hidden_size // tensor  # Gathered, and two gradients.
     logits = 16 * recipe.settings.engine.decode_slots * config.vocab_size
@@ -117,7 +116,9 @@ def _estimate(recipe: Recipe, replicas: MeshReplicas, rules: Rules, pages: int) 
         "reference": trained if recipe.settings.method.objective.kl_weight else 0,
         "sampling_weights": sampled,
         "kv_pool": pages * capacity.page_bytes(config, recipe.dtype, replicas),
-        "rollout_work": max(PREFILL_SIZES[-1] * PREFILL_CHUNK * layer, logits),
+        "rollout_work": max(
+            PREFILL_SIZES[-1] * PREFILL_CHUNK * layer_bytes(config, tensor), logits
+        ),
         "gradient": trained,
         "update_work": trained + head + activations,
     }

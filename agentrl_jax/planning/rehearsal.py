@@ -70,8 +70,9 @@ def rehearse(trainer: Reinforce, replicas: Understudy, rules: Rules, settings: S
     sampler.start_decode(idle, settings.engine.decode_slots, step_key(0, 0))
 
     # A shorter sequence can need more than the longest, if it keeps its activations.
-    lengths = sequence_lengths(settings.update.micro_batch_tokens, rules.context)
-    kept = [length for length in lengths if length <= updater.keep_tokens]
+    budget, longest, most_kept = updater.lengths
+    lengths = sequence_lengths(budget, max(longest, rules.context))
+    kept = [length for length in lengths if length <= most_kept]
     for length in sorted({*kept[-1:], lengths[-1]}):
         path = chain([Span([0] * (length - 1), False), Span([0], True)])
         batch = updater.prepare([Example(path)])

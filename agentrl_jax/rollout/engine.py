@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import heapq
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -22,13 +22,14 @@ from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import Replicas, stack
 from agentrl_jax.rollout.capacity import pool_size
 from agentrl_jax.rollout.growing import GrowingTree, Rollout
-from agentrl_jax.rollout.pool import Pool
+from agentrl_jax.rollout.pool import Pool, Slot
+from agentrl_jax.rollout.programs import DECODE_STEPS
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.tree.turns import Turns
 
-PREFILL_SIZES = (4, 16, 64)  # Slots per call. Each size is one compiled program.
-_FEWEST_DECODE_SLOTS = 16
+PREFILL_SIZES = (1, 4, 16, 64)  # Slots per call. Each size is one compiled program.
+_STEPS_WHILE_WAITING = 8  # Per decode call, while a tool's answer could fill an empty slot.
 _TREES_PER_BRANCHING = 8
 
 
@@ -75,8 +76,10 @@ class Engine:
             pages=self.pool.pages,
             pages_per_path=self.pool.per_path,
         )
+        self.decode_sizes = decode_sizes(options.decode_slots, replicas.chip.platform)
         self.pick = jax.jit(jax.vmap(functools.partial(_pick, growth), (None, 0, 0)))
 
+    @jax.profiler.annotate_function
     def grow(
         self,
         params: Params,
@@ -119,6 +122,13 @@ class Engine:
         return [rollouts[i] for i in range(len(tasks))], counts
 
 
+def decode_sizes(most: int, platform: str) -> list[int]:
+    """Slots per decode call. An empty slot costs a CPU nearly as much as a full one."""
+    first = (4, 8, 16, 24) if platform == "cpu" else (16,)
+    later = (size << i for size in (32, 48) for i in range(most.bit_length()))
+    return sorted({min(size, most) for size in (*first, *later)})
+
+
 def step_key(seed: int, step: int) -> np.ndarray:
     """The raw JAX key for one step's rollouts."""
     return np.random.SeedSequence([seed, step]).generate_state(2)
@@ -138,9 +148,7 @@ class _Loop:
     ):
         self.engine, self.executor, self.key, self.on_tree = engine, executor, key, on_tree
         self.counts = collections.Counter[str]()
-        self.pools = [
-            Pool(engine.pool.pages, self.on_eviction) for _ in range(engine.local_replicas)
-        ]
+        self.pools = [Pool(engine.pool, self.on_eviction) for _ in range(engine.local_replicas)]
         self.evicted: list[tuple[int, GrowingTree]] = []  # A heap, oldest first.
         self.finished: dict[int, Rollout] = {}
         self.total = len(tasks)
@@ -153,7 +161,7 @@ class _Loop:
         while len(self.finished) < self.total:
             self.admit()
             evictions = self.counts["evictions"]
-            busy = self.prefill() or self.decode() or self.counts["evictions"] > evictions
+            busy = self.work() or self.counts["evictions"] > evictions
             self.take_outcomes(wait=not busy)
             self.branch_or_finish()
         return self.finished, self.counts
@@ -170,30 +178,41 @@ class _Loop:
                 return
             min(roomy, key=lambda pool: len(pool.trees)).trees.append(tree)
 
-    def prefill(self) -> bool:
-        work = [list(itertools.islice(p.prefill_work(), PREFILL_SIZES[-1])) for p in self.pools]
-        if not (wanted := max(map(len, work))):
-            return False
-        size = max((n for n in PREFILL_SIZES if n <= 1.5 * wanted), default=PREFILL_SIZES[0])
+    def work(self) -> bool:
+        """Runs one program, if any turn needs it. Prefill waits, and piles up, while it can."""
+        most = self.engine.options.decode_slots
+        decodes = [_first(most, pool.decode_work(DECODE_STEPS)) for pool in self.pools]
+        prefills = [_first(PREFILL_SIZES[-1], pool.prefill_work()) for pool in self.pools]
+        if any(own and len(ready) < most for own, ready in zip(prefills, decodes, strict=True)):
+            self.prefill(prefills)
+            return True
+        if self.executor.pending and min(map(len, decodes)) < most:
+            decodes = [_first(most, pool.decode_work(_STEPS_WHILE_WAITING)) for pool in self.pools]
+        if any(decodes):
+            self.decode(decodes)
+        return any(decodes)
+
+    @jax.profiler.annotate_function
+    def prefill(self, work: Sequence[list[Slot]]) -> None:
+        size = max(n for n in PREFILL_SIZES if n <= 1.5 * max(map(len, work)))
         work = [pool.reserve(slots[:size]) for pool, slots in zip(self.pools, work, strict=True)]
         self.engine.sampler.prefill(work, size)
         self.counts["prefilled_tokens"] += sum(s.end - s.start for slots in work for s in slots)
-        return True
 
-    def decode(self) -> bool:
-        most = self.engine.options.decode_slots
-        work = [p.reserve(list(itertools.islice(p.decode_work(), most))) for p in self.pools]
-        if not (wanted := max(map(len, work))):
-            return False
-        size = min(max(1 << (wanted - 1).bit_length(), _FEWEST_DECODE_SLOTS), most)
-        results = self.engine.sampler.decode(work, size, self.key)
+    @jax.profiler.annotate_function
+    def decode(self, work: Sequence[list[Slot]]) -> None:
+        work = [pool.reserve(slots) for pool, slots in zip(self.pools, work, strict=True)]
+        size = next(n for n in self.engine.decode_sizes if n >= max(map(len, work)))
+        results, steps = self.engine.sampler.decode(work, size, self.key), 0
         for pool, slots, sampled in zip(self.pools, work, results, strict=True):
             for slot, (tokens, logprobs, stop_state) in zip(slots, sampled, strict=True):
                 pool.trim(slot.tree, slot.turn)
                 slot.tree.add_sampled(slot.turn, tokens, logprobs, stop_state)
                 self.counts["sampled_tokens"] += len(tokens)
-        return True
+                steps = max(steps, len(tokens))
+        self.counts["slot_steps"] += len(work) * size * steps
 
+    @jax.profiler.annotate_function
     def take_outcomes(self, *, wait: bool) -> None:
         while True:
             for (tree, turn), outcomes in self.executor.collect(wait=wait):
@@ -221,6 +240,10 @@ class _Loop:
             picks = np.asarray(self.engine.pick(self.key, *stack(inputs)))
             for tree, own in zip(trees, picks.tolist(), strict=False):
                 tree.branch(own)
+
+
+def _first(count: int, slots: Iterable[Slot]) -> list[Slot]:
+    return list(itertools.islice(slots, count))
 
 
 def _pick(growth: Growth, key: jax.Array, turns: Turns, stream: jax.Array) -> jax.Array:

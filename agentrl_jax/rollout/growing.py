@@ -9,7 +9,7 @@ import numpy as np
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode, Rules, Transition
-from agentrl_jax.envs.executor import Job, Outcome
+from agentrl_jax.envs.executor import Job, Memo, Outcome
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.text.stops import STOPPED
@@ -76,11 +76,12 @@ class GrowingTree:
         growth: Growth,
         *,
         training: bool,
-        submit: Callable[[tuple["GrowingTree", Turn], Sequence[Job]], None],
+        submit: Callable[[tuple["GrowingTree", Turn], Sequence[Job], Memo], None],
         counts: collections.Counter[str],
     ):
         self.number, self.rounds_left = number, growth.rounds
         self._rules, self._training, self._submit, self._counts = rules, training, submit, counts
+        self._memo = Memo()
         self._slots, self._paths = 1 + growth.paths * rules.depth, 0
         episode, prompt = rules.start(task)
         root = Turn(ROOT, None, Node(NO_PARENT), episode)
@@ -136,7 +137,7 @@ class GrowingTree:
         turn.episode, turn.budget = transition.episode, 0
         turn.node.add_given(transition.tokens)
         if transition.jobs:
-            self._submit((self, turn), transition.jobs)
+            self._submit((self, turn), transition.jobs, self._memo)
         elif transition.opens_turn:
             del self.open[turn.id]
             self._go_on(self._open_turn(turn, turn.id + 1))
@@ -145,7 +146,8 @@ class GrowingTree:
 
     def _go_on(self, turn: Turn) -> None:
         if turn.episode.end:
-            self._submit((self, turn), [self._rules.scorer(turn.episode, training=self._training)])
+            scorer = self._rules.scorer(turn.episode, training=self._training)
+            self._submit((self, turn), [scorer], self._memo)
         else:
             turn.budget = self._rules.budget(turn.episode)
             turn.segment_start, turn.stop_state = len(turn.node.tokens), 0

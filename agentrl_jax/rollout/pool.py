@@ -1,13 +1,13 @@
 """One replica's pool of KV pages: which trees live in it, and which turns get its slots."""
 
 import collections
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from agentrl_jax.models.paged_attention import PAGE
+from agentrl_jax.rollout.capacity import PoolSize
 from agentrl_jax.rollout.growing import GrowingTree, Turn
-from agentrl_jax.rollout.programs import DECODE_STEPS, PREFILL_CHUNK
+from agentrl_jax.rollout.programs import PREFILL_CHUNK
 
 
 class Slot(NamedTuple):
@@ -22,24 +22,28 @@ class Slot(NamedTuple):
 class Pool:
     """Every turn has pages of its own, and reads those of its ancestors.
 
-    Older trees come first. When the pages run out, the youngest tree is evicted: it keeps its
+    The turns with the most still ahead of them come first, so that their tools run while other
+    turns are left to decode. When the pages run out, the youngest tree is evicted: it keeps its
     tokens, and is prefilled again once it is admitted again.
 
     Attributes:
       trees: the residents, oldest first.
     """
 
-    def __init__(self, pages: int, evicted: Callable[[GrowingTree], None]):
+    def __init__(self, size: PoolSize, evicted: Callable[[GrowingTree], None]):
         self.trees: list[GrowingTree] = []
-        self._size, self._evicted = pages, evicted
-        self._free = list(reversed(range(pages)))
+        self._size, self._evicted = size, evicted
+        self._free = list(reversed(range(size.pages)))
         self._held = collections.Counter[GrowingTree]()
         self._largest = 0  # The most pages that any tree has asked for.
 
     def has_room(self, slots: int) -> bool:
-        """Whether decode slots stand empty, and one more tree as large as any so far would fit."""
+        """Whether one more tree is sure to fit or, while decode slots stand empty, likely to."""
+        trees, pages = len(self.trees) + 1, self._size.pages
+        if trees <= slots and trees * self._size.per_tree <= pages:
+            return True
         wanted = sum(turn.budget > 0 for tree in self.trees for turn in tree.open.values())
-        return wanted < slots and (len(self.trees) + 1) * self._largest <= self._size
+        return wanted < slots and trees * self._largest <= pages
 
     def remove(self, tree: GrowingTree) -> None:
         self._release(tree, tree.turns.values())
@@ -55,18 +59,17 @@ class Pool:
 
     def prefill_work(self) -> Iterator[Slot]:
         """Chunks of the tokens that open turns are waiting for. Ancestors come first."""
-        for tree in self.trees:
-            lineages = (turn.lineage() for turn in _sampling(tree))
-            for turn in dict.fromkeys(itertools.chain.from_iterable(lineages)):
-                size = len(turn.node.tokens)
-                for start in range(turn.cached, size, PREFILL_CHUNK):
-                    yield Slot(tree, turn, start, min(start + PREFILL_CHUNK, size))
+        needed = {turn: tree for tree, last in self._sampling() for turn in last.lineage()}
+        for turn, tree in needed.items():
+            size = len(turn.node.tokens)
+            for start in range(turn.cached, size, PREFILL_CHUNK):
+                yield Slot(tree, turn, start, min(start + PREFILL_CHUNK, size))
 
-    def decode_work(self) -> Iterator[Slot]:
-        """The turns that want tokens. Call it only when nothing is left to prefill."""
-        for tree in self.trees:
-            for turn in _sampling(tree):
-                yield Slot(tree, turn, turn.cached, turn.cached + min(turn.budget, DECODE_STEPS))
+    def decode_work(self, steps: int) -> Iterator[Slot]:
+        """Up to `steps` tokens for each turn that wants some, and whose context is cached."""
+        for tree, turn in self._sampling():
+            if all(part.cached == len(part.node.tokens) for part in turn.lineage()):
+                yield Slot(tree, turn, turn.cached, turn.cached + min(turn.budget, steps))
 
     def reserve(self, slots: list[Slot]) -> list[Slot]:
         """Gives the slots their pages, and returns those whose trees were not evicted for it."""
@@ -93,6 +96,10 @@ class Pool:
             turn.cached, turn.hidden = 0, None
             self.trim(tree, turn)
 
+    def _sampling(self) -> list[tuple[GrowingTree, Turn]]:
+        def progress(pair: tuple[GrowingTree, Turn]) -> tuple[int, ...]:
+            tree, turn = pair
+            return -tree.rounds_left, turn.episode.calls, tree.number, turn.id
 
-def _sampling(tree: GrowingTree) -> list[Turn]:
-    return [turn for _, turn in sorted(tree.open.items()) if turn.budget]
+        pairs = ((tree, turn) for tree in self.trees for turn in tree.open.values() if turn.budget)
+        return sorted(pairs, key=progress)

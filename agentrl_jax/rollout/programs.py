@@ -105,7 +105,9 @@ def decode(
     def step(state: tuple[jax.Array, Any, Decoded]) -> tuple[jax.Array, Any, Decoded]:
         i, cache, out = state
         active = is_active(out)
-        logits = sharding.gather(linear(out.hidden, weights["lm_head"], dtype), sharding.TENSOR, 1)
+        with jax.named_scope("logits"):
+            own = linear(out.hidden, weights["lm_head"], dtype)
+            logits = sharding.gather(own, sharding.TENSOR, 1)
         tokens, logprobs = sample(logits, uniforms[:, i], sampling)
         positions = jnp.where(active, slots.position + i, NO_POSITION)
         hidden, cache = _extend(

@@ -18,6 +18,7 @@ class Sampling(Options):
     top_p: float = option(1.0, "Sample among the likeliest tokens of this mass.", low=1e-6, high=1)
 
 
+@jax.named_scope("sampling")
 def sample(
     logits: jax.Array, uniforms: jax.Array, sampling: Sampling
 ) -> tuple[jax.Array, jax.Array]:

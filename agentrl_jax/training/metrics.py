@@ -42,6 +42,7 @@ def rollout_metrics(
         "response_tokens": mean(episode.response_tokens for episode in episodes),
         **{f"end_{end}": mean(episode.end == end for episode in episodes) for end in End},
         **{name: counts[name] for name in _TOTALS},
+        "slot_use": counts["sampled_tokens"] / max(counts["slot_steps"], 1),
         "scorer_failures": len(episodes) - len(scores),
     }
 

@@ -115,6 +115,7 @@ class Reinforce:
         trees = [metrics.describe_tree(*pair, self._rules.chat.tokenizer) for pair in shown]
         return StepResult(state, after, record, trees)
 
+    @jax.profiler.annotate_function
     def give_credit(self, rollouts: Sequence[Rollout], step: int) -> list[Example]:
         """Drops the unscored paths, brings each tree to its number of rows, and credits it."""
         rng = np.random.default_rng([self._settings.seed, step])

@@ -133,6 +133,7 @@ def accumulate(
     return jax.tree.map(jnp.add, totals, sharding.replica_totals(Totals(gradient, loss, *sums)))
 
 
+@jax.named_scope("optimizer")
 def apply(
     params: Params,
     optimizer: optax.OptState,

@@ -17,12 +17,13 @@ from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import EACH, SAME, Replicas, stack
 from agentrl_jax.training import update
+from agentrl_jax.training.activations import choose_lengths
 from agentrl_jax.training.update import Baselines, RowInputs, TrainState
 from agentrl_jax.tree.packing import Packed, pack
 from agentrl_jax.tree.tree import Tree
+from agentrl_jax.tree.turns import ROOT
 
 _log = logging.getLogger(__name__)
-_ACTIVATION_SHARE_OF_MEMORY = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,11 @@ class UpdateOptions(Options):
     warmup_steps: int = option(0, "Steps over which the learning rate rises from 0.", low=0)
     weight_decay: float = option(0.01, "AdamW's.", low=0)
     max_grad_norm: float = option(1.0, "Larger gradients are scaled down to this.", low=1e-12)
-    micro_batch_tokens: int = option(2048, "Tokens per replica in one backward pass.", low=64)
+    micro_batch_tokens: int | None = option(
+        None,
+        "Tokens per replica in one backward pass. Unset: 2048, more for long prefixes.",
+        low=64,
+    )
     rematerialize: bool | None = option(
         None, "Recompute layers in the backward pass. Unset: where memory is short."
     )
@@ -58,12 +63,16 @@ class MiniBatch(NamedTuple):
       packed_tokens: what the model sees, without padding.
       flat_tokens: what it would see with one sequence per row.
       trained_tokens: over all rows.
+      skipped_trees, skipped_tokens: trees that cannot move the gradient, and their trained tokens.
+        They count in the loss's weights, but are not packed.
     """
 
     micro_batches: list[MicroBatch]
     packed_tokens: int
     flat_tokens: int
     trained_tokens: int
+    skipped_trees: int
+    skipped_tokens: int
 
 
 class Updater:
@@ -84,8 +93,10 @@ class Updater:
         config.check_mesh(replicas.shape)
         self._replicas, self._objective, self._options = replicas, objective, options
         self._config, self._shape = config, (most_rows, width)
-        self.keep_tokens = keep_tokens(config, options, replicas)
-        forward = update.Forward(config, dtype, temperature, self.keep_tokens, replicas.chip)
+        self.lengths = choose_lengths(
+            config, replicas, options.micro_batch_tokens, options.rematerialize
+        )
+        forward = update.Forward(config, dtype, temperature, self.lengths.kept, replicas.chip)
         weights, moments, _ = sharding.specs(self.state_shapes())
         totals = sharding.specs(jax.eval_shape(update.zero_totals, param_shapes(config)))
         bind, build = functools.partial, replicas.compile
@@ -117,13 +128,16 @@ class Updater:
         optimizer = jax.eval_shape(update.init_optimizer, params)
         return TrainState(params, optimizer, params if self._objective.kl_weight else None)
 
+    @jax.profiler.annotate_function
     def prepare(self, examples: Sequence[Example]) -> MiniBatch:
         """Weighs the tokens over the whole mini-batch, then cuts it into micro-batches."""
         most_rows, width = self._shape
         # One spare row, which stays empty, is the one that `NO_ROW` indexes.
         advantages, logprobs = np.zeros((2, most_rows + 1, width), np.float32)
         mask, at = np.zeros(advantages.shape, bool), 0
-        for tree, credit in examples:
+        needed = [example for example in examples if self._moves_gradient(example)]
+        skipped = [example for example in examples if not self._moves_gradient(example)]
+        for tree, credit in needed + skipped:
             rows = tree.rows(width)
             own = slice(at, at := at + len(rows.leaf))
             mask[own], logprobs[own] = rows.mask, rows.logprobs
@@ -132,14 +146,25 @@ class Updater:
         turn_ids, weights = jax.device_get(_weigh(mask, self._objective.aggregation))
         table = RowInputs(advantages, turn_ids, weights, logprobs)
 
-        trees, budget = [example.tree for example in examples], self._options.micro_batch_tokens
-        groups, tokens = pack(trees, budget=budget, width=width, replicas=self._replicas.count)
+        trees, (budget, longest, _) = [example.tree for example in needed], self.lengths
+        groups, tokens = pack(
+            trees, budget=budget, width=width, replicas=self._replicas.count, longest=longest
+        )
         batches = [
             MicroBatch(p, RowInputs(*(x[p.rows, : p.row_targets.shape[-1]] for x in table)))
             for p in map(stack, groups)
         ]
         flat = sum(tree.path_length(leaf) for tree in trees for leaf in tree.leaves)
-        return MiniBatch(batches, tokens, flat, int((turn_ids != UNTRAINED).sum()))
+        trained = (turn_ids != UNTRAINED).sum(axis=1)
+        unseen = trained[sum(len(tree.leaves) for tree in trees) :]
+        return MiniBatch(batches, tokens, flat, int(trained.sum()), len(skipped), int(unseen.sum()))
+
+    def _moves_gradient(self, example: Example) -> bool:
+        (tree, credit), objective = example, self._objective
+        if objective.kl_weight or not (objective.needs_advantage and credit):
+            return True
+        turns = [node for node in tree.paths if node != ROOT]
+        return bool(credit.turn_advantage[turns].any() or credit.row_advantage[tree.leaves].any())
 
     def score(self, params: Params, batch: MiniBatch) -> list[jax.Array]:
         """Per micro-batch, the log-probabilities of its targets."""
@@ -160,6 +185,7 @@ class Updater:
             totals = self._accumulate(state.params, totals, packed, rows, baselines)
         return totals
 
+    @jax.profiler.annotate_function
     def train(
         self, state: TrainState, batches: Sequence[MiniBatch], step: int
     ) -> tuple[TrainState, dict[str, float]]:
@@ -182,21 +208,6 @@ def _weigh(mask: jax.Array, aggregation: str) -> tuple[jax.Array, jax.Array]:
     return estimators.turn_ids_from_mask(mask), estimators.token_weights(mask, aggregation)
 
 
-def activation_bytes(config: ModelConfig, tensor: int) -> int:
-    """Roughly what one layer keeps for the backward pass, per token and device."""
-    return 4 * (
-        6 * config.hidden_size + 6 * (config.hidden_size + config.intermediate_size) // tensor
-    )
-
-
-def keep_tokens(config: ModelConfig, options: UpdateOptions, replicas: Replicas) -> int:
-    """The longest sequence whose activations are kept for the backward pass."""
-    if options.rematerialize is not None:
-        return 0 if options.rematerialize else 2**31
-    per_token = activation_bytes(config, replicas.shape[sharding.TENSOR]) * config.num_hidden_layers
-    return int(_ACTIVATION_SHARE_OF_MEMORY * replicas.chip.memory / per_token)
-
-
 def _metrics(batches: Sequence[MiniBatch], results: Sequence[dict], step: int) -> dict[str, float]:
     def total(name: str) -> float:
         return sum(float(result[name]) for result in results)
@@ -204,14 +215,16 @@ def _metrics(batches: Sequence[MiniBatch], results: Sequence[dict], step: int) -
     if skipped := int(total("skipped")):
         _log.warning("Step %d skipped %d update(s): the gradient was not finite.", step, skipped)
     updates, trained = max(len(batches), 1), max(sum(b.trained_tokens for b in batches), 1)
+    seen = sum(b.trained_tokens - b.skipped_tokens for b in batches) or float("nan")
     packed, flat = sum(b.packed_tokens for b in batches), sum(b.flat_tokens for b in batches)
     return {
         "loss": total("loss") / updates,
         "grad_norm": total("grad_norm") / updates,
         "kl": total("kl") / updates,
         "clip_fraction": total("clipped") / trained,
-        "approx_kl": total("drift") / trained,
-        "logprob_gap": total("gap") / trained,
+        "approx_kl": total("drift") / seen,
+        "logprob_gap": total("gap") / seen,
+        "skipped_trees": sum(b.skipped_trees for b in batches),
         "skipped_updates": skipped,
         "packed_tokens": packed,
         "tokens_saved": 1 - packed / flat if flat else 0.0,

@@ -11,6 +11,7 @@ from agentrl_jax.tree.tree import Tree
 from agentrl_jax.tree.turns import ROOT
 
 NO_ROW = -1
+_MOST_REPEATED = 0.25  # Of a tree's tokens, before its pieces may pass the budget.
 
 
 class Packed(NamedTuple):
@@ -49,7 +50,7 @@ class _Piece:
 
 
 def pack(
-    trees: Sequence[Tree], *, budget: int, width: int, replicas: int = 1
+    trees: Sequence[Tree], *, budget: int, width: int, replicas: int = 1, longest: int = 0
 ) -> tuple[list[list[Packed]], int]:
     """Packs `trees` into micro-batches of one sequence per replica.
 
@@ -61,12 +62,18 @@ def pack(
       budget: most tokens in a sequence. A single longer path gets a longer sequence.
       width: W, the most response tokens in a row.
       replicas: sequences per micro-batch.
+      longest: a tree whose pieces would repeat much of it may have sequences up to this long.
 
     Returns:
       The micro-batches, and the number of real tokens in them.
     """
     first_rows = itertools.accumulate((len(tree.leaves) for tree in trees), initial=0)
-    pieces = [p for t, row in zip(trees, first_rows, strict=False) for p in _cut(t, row, budget)]
+    longest = min(longest, sum(map(_size, trees)) // replicas)  # More would leave replicas idle.
+    pieces = [
+        piece
+        for tree, row in zip(trees, first_rows, strict=False)
+        for piece in _shortest_cut(tree, row, budget, longest)
+    ]
     sequences = _assign(pieces, budget, replicas)
     batches = []
     for i in range(0, len(sequences), replicas):
@@ -98,14 +105,28 @@ def _length(sequence: Sequence[_Piece], budget: int) -> int:
     return next(n for n in lengths if size <= n and (rows <= _row_capacity(n) or n > budget))
 
 
-def _cut(tree: Tree, first_row: int, budget: int) -> Iterator[_Piece]:
+def _size(tree: Tree) -> int:
+    return int(tree.length[list(tree.paths)].sum())
+
+
+def _shortest_cut(tree: Tree, first_row: int, budget: int, longest: int) -> list[_Piece]:
+    """The cut into the shortest pieces that repeat little, or else into the longest allowed."""
+    for limit in sequence_lengths(budget, max([longest, *map(tree.path_length, tree.leaves)])):
+        if limit >= budget:
+            pieces = list(_cut(tree, first_row, limit, _row_capacity(budget)))
+            if sum(piece.size for piece in pieces) <= (1 + _MOST_REPEATED) * _size(tree):
+                break
+    return pieces
+
+
+def _cut(tree: Tree, first_row: int, limit: int, most_rows: int) -> Iterator[_Piece]:
     lengths = tree.length.tolist()
     row_of = {leaf: first_row + i for i, leaf in enumerate(tree.leaves)}
     piece, previous = _Piece(tree), set[int]()
     for path in sorted(tree.paths[leaf] for leaf in tree.leaves):  # Depth-first.
         new = [node for node in path if node not in previous]
-        too_long = piece.size + sum(lengths[node] for node in new) > budget
-        if piece.rows and (too_long or len(piece.rows) == _row_capacity(budget)):
+        too_long = piece.size + sum(lengths[node] for node in new) > limit
+        if piece.rows and (too_long or len(piece.rows) == most_rows):
             yield piece
             piece, new = _Piece(tree), list(path)
         piece.rows[path[-1]] = row_of[path[-1]]
