@@ -44,6 +44,7 @@ def compile_only_tpus(name: str) -> list[Any]:
         raise UsageError("Planning for a TPU needs its compiler: pip install 'agentrl_jax[tpu]'.")
     os.environ |= {
         "TPU_SKIP_MDS_QUERY": "1",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # It takes no chip, so plans can run side by side.
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_ACCELERATOR_TYPE": "v5litepod-16",  # It wants one, but the topology decides.
     }
