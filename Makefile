@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: quickstart install check-accelerator plan test lint test-all
+.PHONY: quickstart install check-accelerator plan benchmark test lint test-all
 .PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs
 
 quickstart: $(VENV)/.installed
@@ -23,6 +23,10 @@ check-accelerator:
 # The paper's recipes, through the TPU compiler.
 plan: .venv-tpu/.installed
 	.venv-tpu/bin/python tests/heavy/offline.py .venv-tpu/bin/pytest -q -n 2 -rP tests/heavy/test_recipes.py
+
+# Against TRL, Tunix and transformers, which it installs. It needs the machine to itself.
+benchmark: $(VENV)/.installed
+	$(BIN)/python experiments/benchmarks/compare.py $(OPTIONS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile

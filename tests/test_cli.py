@@ -150,11 +150,11 @@ def test_sft_learns_conversations(toy_folder, tmp_path):
     assert last["loss"] < 0.1 < first["loss"]
 
 
-def test_bench_does_the_whole_workload(toy_folder):
-    result = agentrl("bench", model=toy_folder, steps=3, discard=1, mesh="data=1")
-    assert (result["sampled_tokens"], result["packed_tokens"]) == (2 * 8 * 64, 2 * (256 + 8 * 64))
-    assert result["step_s"] == pytest.approx(sum(result["per_step"]["step_s"][1:]) / 2)
-    assert min(result["rollout_s"], result["update_s"], result["peak_rss_gib"]) > 0
+def test_a_profile_is_of_one_step_of_one_launch(warm, tmp_path):
+    agentrl("train", model=warm, run_dir=tmp_path, steps=2, profile=True, **SMALL)
+    agentrl("train", run_dir=tmp_path, steps=3)
+    (trace,) = tmp_path.glob("profile/**/*.xplane.pb")
+    assert b"Reinforce.give_credit" in trace.read_bytes()
 
 
 @pytest.mark.parametrize(

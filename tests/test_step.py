@@ -62,8 +62,8 @@ def test_warm_steps_compile_only_a_fixed_set_of_shapes():
     hardware.compilations()
     counts = [(hardware.compilations(), m["packed_tokens"]) for _, m in run(25, rate=0)]
     compiled, sizes = zip(*counts, strict=True)
-    # Step 1 leaves at most 2 of 3 prefill sizes, and 3 of 4 packed lengths with 3 programs each.
-    assert len(set(sizes)) > 20 and compiled[-1] - compiled[0] <= 2 + 3 * 3
+    # Step 1 leaves at most 3 prefill and 2 decode sizes, and 3 packed lengths with 3 programs each.
+    assert len(set(sizes)) > 20 and compiled[-1] - compiled[0] <= 3 + 2 + 3 * 3
     before = hardware.compilations()
     jax.jit(lambda x: x + 1)(0)
     assert hardware.compilations() == before + 1

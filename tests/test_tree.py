@@ -51,7 +51,9 @@ def test_every_sampled_token_sees_exactly_its_path(seed):
     trees = [toys.random_tree(rng, int(rng.integers(2, 30))) for _ in range(3)]
     budget, replicas = int(rng.choice([64, 100, 512])), int(rng.choice([1, 3]))
     rows, seen = [(tree, leaf) for tree in trees for leaf in tree.leaves], []
-    for group in pack(trees, budget=budget, width=200, replicas=replicas)[0]:
+    for group in pack(trees, budget=budget, width=200, replicas=replicas, longest=seed % 2 * 400)[
+        0
+    ]:
         assert len(group) == replicas and len({len(packed.tokens) for packed in group}) == 1
         for packed in group:
             index = np.arange(len(packed.tokens))
@@ -67,3 +69,25 @@ def test_every_sampled_token_sees_exactly_its_path(seed):
                     assert packed.tokens[visible].tolist() == tokens[:at].tolist()
                     assert packed.positions[visible].tolist() == list(range(at))
     assert sorted(seen) == list(range(len(rows)))
+
+
+def fan(prompt, leaves, response):
+    nodes = {i: Node(0 if i else -1) for i in range(1 + leaves)}
+    for i, node in nodes.items():
+        node.add_given([0] * (response if i else prompt))
+    return Tree.build(nodes, len(nodes))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "longest", "replicas", "lengths", "tokens"),
+    [
+        (10, 4096, 1, [256] * 4, 4 * (10 + 200)),  # A short prefix is repeated.
+        (240, 4096, 1, [768, 768], 2 * 240 + 800),  # A long one is not, or not often.
+        (240, 0, 1, [384] * 8, 8 * (240 + 100)),  # Unless the budget is fixed,
+        (240, 4096, 4, [384] * 2, 8 * (240 + 100)),  # or replicas would stand idle.
+    ],
+)
+def test_sequences_grow_for_long_prefixes(prompt, longest, replicas, lengths, tokens):
+    options = {"budget": 256, "width": 100, "replicas": replicas, "longest": longest}
+    batches, packed = pack([fan(prompt, 8, 100)], **options)
+    assert ([len(batch[0].tokens) for batch in batches], packed) == (lengths, tokens)

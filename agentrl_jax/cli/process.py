@@ -5,10 +5,13 @@ import logging
 import os
 import platform
 import sys
+import time
 from importlib.util import find_spec
 from typing import NoReturn
 
 from agentrl_jax import allocator
+
+STARTED = time.perf_counter()  # Before the slow imports.
 
 
 @functools.cache

@@ -28,7 +28,7 @@ from agentrl_jax.training.policy import Policy, open_policy
 _ADJUSTABLE = {
     *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
     *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
-    *("tool_timeout", "tool_workers", "deterministic"),
+    *("tool_timeout", "tool_workers", "deterministic", "profile"),
 }
 _OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
 _SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.
@@ -110,7 +110,8 @@ def _begin(run: RunFolder, command: str, values: Values, held: contextlib.ExitSt
     if hosts.is_first():
         with run.writing():
             held.enter_context(locked(run.path))
-            run.begin(command, "".join(f"{flag}\n" for flag in as_arguments(values)))
+            lasting = as_arguments(values | {"profile": None})
+            run.begin(command, "".join(f"{flag}\n" for flag in lasting))
     hosts.exchange(None)
     for _ in range(_SECONDS_OF_STALE_FILES):
         if len(set(hosts.exchange((run.command(), *run.saved_steps())))) == 1:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
+from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Limits, Rules
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.paged_attention import PAGE
@@ -20,7 +21,6 @@ from agentrl_jax.rollout.programs import PREFILL_CHUNK
 from agentrl_jax.sharding import AXES, FSDP, TENSOR
 from agentrl_jax.training.activations import choose_lengths, layer_bytes, token_bytes
 from agentrl_jax.training.reinforce import Reinforce, Settings
-from agentrl_jax.training.workloads import FixedRules
 from agentrl_jax.tree.packing import sequence_lengths
 
 _log = logging.getLogger(__name__)
@@ -151,7 +151,8 @@ def _compile(
         parts[part] = max(parts[part], work)
 
     understudy, settings = Understudy(replicas.mesh, replicas.chip, measure), recipe.settings
-    trainer = Reinforce(recipe.config, recipe.dtype, understudy, rules, FixedRules.task, settings)
+    no_tasks = list[Task]().__getitem__
+    trainer = Reinforce(recipe.config, recipe.dtype, understudy, rules, no_tasks, settings)
     rehearse(trainer, understudy, rules, settings)
     padded = parts["gradient"]  # It has the shapes of the weights.
     copies = {name: padded * (estimate[name] // estimate["weights"]) for name in _STATE}

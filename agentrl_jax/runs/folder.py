@@ -24,6 +24,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.reference = self.path / "reference"
         self.trees = self.path / "trees"
+        self.profile = self.path / "profile"
         self._manifest = self.path / "run.json"
 
     def command(self) -> str | None:

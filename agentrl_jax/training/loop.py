@@ -15,6 +15,7 @@ from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
 from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.profiling import traced
 from agentrl_jax.training.update import TrainState
 from agentrl_jax.training.updater import Updater
 
@@ -31,6 +32,7 @@ class RunOptions(Options):
     save_every: int = option(50, "Steps between checkpoints. The last is always saved.", low=1)
     keep_checkpoints: int = option(2, "How many of the newest to keep.", low=1)
     eval_every: int = option(0, "Steps between greedy evaluations. 0: none.", low=0)
+    profile: bool = option(False, "Write a JAX trace of this launch's third step, or its last.")
 
 
 class StepResult(NamedTuple):
@@ -65,13 +67,14 @@ def train(
     # In this order, a SIGTERM cannot cut short the wait for the last save.
     with preemption.listening(), Checkpoints(run, options.keep_checkpoints) as checkpoints:
         state, progress = _start(trainer.updater, policy, replicas, run, checkpoints)
-        saved = progress
+        saved, profiled = progress, options.profile and min(progress.step + 3, options.steps)
         try:
             for step in range(progress.step + 1, options.steps + 1):
-                began, compiled = time.perf_counter(), hardware.compilations()
-                state, position, metrics, trees = trainer.step(state, step, progress.position)
-                progress = Progress(step, position)
-                record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
+                with traced(run) if step == profiled else contextlib.nullcontext():
+                    began, compiled = time.perf_counter(), hardware.compilations()
+                    state, position, metrics, trees = trainer.step(state, step, progress.position)
+                    progress = Progress(step, position)
+                    record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
                 if evaluate and step % options.eval_every == 0:
                     record |= _evaluation(evaluate, state.params)
                 record["compiles"] = hardware.compilations() - compiled

@@ -1,0 +1,1 @@
+"""Fixed workloads, and what `agentrl bench` makes of their times."""

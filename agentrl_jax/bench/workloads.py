@@ -1,0 +1,120 @@
+"""Fixed amounts of work for benchmarks, played through the real engine."""
+
+import dataclasses
+import functools
+import random
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.episode import End, Episode, Rules, Transition
+from agentrl_jax.envs.executor import Job, Outcome
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.errors import UsageError
+from agentrl_jax.methods.method import PRESETS, MethodOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Each path has `turns` turns of exactly `turn_tokens`, with an observation between two."""
+
+    method: MethodOptions
+    prompts_per_step: int
+    prompt_tokens: int
+    turn_tokens: int
+    turns: int = 1
+    observation_tokens: int = 0
+
+
+_GRPO = dataclasses.replace(MethodOptions(**PRESETS["grpo"]), chains=8, kl_weight=0)
+WORKLOADS = {
+    "w1": Workload(_GRPO, 2, 256, 64),
+    "w2": Workload(MethodOptions(), 1, 256, 32, turns=4, observation_tokens=128),
+    "slow_tools": Workload(
+        MethodOptions(chains=4, branches=2), 16, 64, 16, turns=3, observation_tokens=32
+    ),
+}
+
+
+def latency(tokens: Sequence[int]) -> float:
+    """Of the call that a turn makes, in medians. It is log-normal: one in 100 takes over 10."""
+    return random.Random(_digest(tokens)).lognormvariate(0, 1)
+
+
+class FixedRules(Rules):
+    """Random prompts and observations, no stop token, and a reward that is a hash of the path.
+
+    Attributes:
+      median_wait: of a tool call, in seconds.
+    """
+
+    def __init__(self, workload: Workload, vocab_size: int):
+        self._workload, self._vocab_size, self.depth = workload, vocab_size, workload.turns
+        observed = (workload.turns - 1) * workload.observation_tokens
+        self.longest_prompt = workload.prompt_tokens
+        self.longest_response = workload.turns * workload.turn_tokens + observed
+        self.context = self.longest_prompt + self.longest_response
+        self.median_wait, self._tokens, self._attended = 0.0, 0, 0
+
+    @staticmethod
+    def task(position: int) -> Task:
+        return Task(str(position), (), "bench")
+
+    def stop_table(self, vocab_size: int) -> np.ndarray:
+        return np.zeros((1, vocab_size), np.int32)
+
+    def start(self, task: Task) -> tuple[Episode, list[int]]:
+        prompt = self._draw(int(task.question), self.longest_prompt)
+        self._count(0, len(prompt))
+        return Episode(task, len(prompt)), prompt
+
+    def fits(self, task: Task) -> bool:
+        return True
+
+    def budget(self, episode: Episode) -> int:
+        return self._workload.turn_tokens
+
+    def after_segment(self, episode: Episode, tokens: Sequence[int], stopped: bool) -> Transition:
+        episode = self._longer(episode, tokens, response=episode.response + str(tokens))
+        if episode.calls + 1 == self.depth:
+            return Transition(dataclasses.replace(episode, end=End.FINISHED))
+        return Transition(episode, jobs=[Job("The tool", functools.partial(self._tool, tokens))])
+
+    def after_calls(self, episode: Episode, outcomes: Sequence[Outcome]) -> Transition:
+        ((tokens, error, *_),) = outcomes
+        if error:
+            raise UsageError(f"The workload's tool failed: {error}. Raise --tool_timeout.")
+        episode = self._longer(episode, tokens, calls=episode.calls + 1)
+        return Transition(episode, tokens, opens_turn=True, events=["tool_calls"])
+
+    def scorer(self, episode: Episode, *, training: bool) -> Job:
+        return Job("The scorer", lambda: Score(zlib.crc32(episode.response.encode()) / 2**32))
+
+    def take_counts(self) -> tuple[int, int]:
+        """Since the last call: unique tokens, and pairs of a token and one that it sees."""
+        counts, self._tokens, self._attended = (self._tokens, self._attended), 0, 0
+        return counts
+
+    def _tool(self, tokens: Sequence[int]) -> list[int]:
+        time.sleep(self.median_wait * latency(tokens))
+        return self._draw(_digest(tokens), self._workload.observation_tokens)
+
+    def _draw(self, seed: int, count: int) -> list[int]:
+        return np.random.default_rng(seed).integers(self._vocab_size, size=count).tolist()
+
+    def _longer(self, episode: Episode, tokens: Sequence[int], **changes: Any) -> Episode:
+        self._count(episode.prompt_tokens + episode.response_tokens, len(tokens))
+        total = episode.response_tokens + len(tokens)
+        return dataclasses.replace(episode, response_tokens=total, **changes)
+
+    def _count(self, context: int, new: int) -> None:
+        self._tokens += new
+        self._attended += new * context + new * (new + 1) // 2
+
+
+def _digest(tokens: Sequence[int]) -> int:
+    return zlib.crc32(np.asarray(tokens, np.int32).tobytes())

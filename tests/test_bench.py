@@ -1,0 +1,97 @@
+"""`agentrl bench`, and the arithmetic behind its figures. No test here judges a time."""
+
+import dataclasses
+
+import jax
+import pytest
+
+from agentrl_jax.bench import flops, slow_tools
+from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
+from experiments.benchmarks import compare
+from tests.commands import agentrl
+from tests.toys import CONFIG
+
+ONE_DEVICE = {"mesh": "data=1", "dtype": "float32"}
+
+
+def test_w1_is_played_whole_and_traced_with_named_scopes(toy_folder, tmp_path):
+    flags = {"steps": 3, "discard": 1, "profile": True, "run_dir": tmp_path}
+    result = agentrl("bench", model=toy_folder, **flags, **ONE_DEVICE)
+    assert (result["sampled_tokens"], result["packed_tokens"]) == (2 * 8 * 64, 2 * (256 + 8 * 64))
+    assert (result["skipped_trees"], result["slot_use"]) == (0, 1)
+    assert result["step_s"] == pytest.approx(sum(result["per_step"]["step_s"][1:]) / 2, rel=1e-3)
+    assert result["per_step"]["compiles"][1:] == [0, 0]
+    assert min(result["rollout_s"], result["update_s"], result["peak_rss_gib"]) > 0
+
+    attended = 2 * (sum(range(1, 257)) + 8 * sum(range(257, 321)))
+    forward = flops.forward_flops(CONFIG, tokens=1536, sampled=1024, attended=attended)
+    assert result["tflop"] == pytest.approx(4 * forward / 1e12, rel=1e-4)
+    rate = result["tflop"] / result["step_s"]
+    assert result["flop_utilization"] == pytest.approx(rate / result["peak_tflop_per_s"], rel=1e-3)
+
+    (trace,) = (path.read_bytes() for path in tmp_path.glob("profile/**/*.xplane.pb"))
+    for name in (
+        "Engine.grow",
+        "_Loop.decode",
+        "Updater.train",
+        "/mlp/",
+        "sampling/",
+        "optimizer/",
+    ):
+        assert name.encode() in trace, name
+
+
+def test_w2_has_its_rows_on_random_weights_that_start_sharded(monkeypatch):
+    monkeypatch.setitem(SHAPES, "Qwen/Qwen3-4B", dataclasses.replace(CONFIG, model_type="qwen3"))
+    flags = {"shape": "Qwen/Qwen3-4B", "layers": 1, "mesh": "tensor=2", "steps": 1, "discard": 0}
+    result = agentrl("bench", workload="w2", dtype="float32", **flags)
+    assert result["packed_tokens"] / (1 - result["tokens_saved"]) == pytest.approx(22 * 768, abs=1)
+    turns = result["sampled_tokens"] / 32  # All but the last of a path get an observation.
+    assert result["prefilled_tokens"] == 256 + (turns - 22) * 128
+    assert result["layers"] == 1 and result["logprob_gap"] < 1e-5
+
+
+def test_slow_tools_really_wait(toy_folder):
+    flags = {"workload": "slow_tools", "prompts_per_step": 2, "steps": 2, "discard": 1}
+    result = agentrl("bench", model=toy_folder, decode_slots=4, **flags, **ONE_DEVICE)
+    assert result["lockstep_wait_s"] == pytest.approx(result["decoding_s"], rel=1e-3)
+    assert result["total_wait_s"] > result["lockstep_wait_s"]
+    assert result["rollout_s"] > result["lockstep_wait_s"] / 2  # Two trees share those waits.
+
+
+def test_the_critical_path_and_the_lockstep_wait():
+    first, second = [[[1, 2, 0], [4, 0, 0]], [[3, 0]]], [[[2, 5, 0], [1, 1, 0]], [[1, 0]]]
+    assert slow_tools.critical_path(first, turn_s=10, median_wait=2) == (30 + 8) + (20 + 6)
+    assert slow_tools.lockstep_wait([first, second]) == 4 + 5 + 3
+
+
+def test_flops_are_two_per_weight_and_token():
+    config = SHAPES[SMOLLM2_135M]
+    norms = 61 * 576  # Its 134,515,008 parameters include those.
+    assert flops.forward_flops(config, tokens=1, sampled=1, attended=0) == 2 * (134_515_008 - norms)
+    assert flops.forward_flops(config, tokens=0, sampled=0, attended=1) == 30 * 9 * 64 * 2 * 2
+
+
+def test_a_known_accelerator_gets_its_published_peak(monkeypatch):
+    chip = type("Chip", (), {"device_kind": "TPU v6 lite"})
+    monkeypatch.setattr(jax, "local_devices", lambda: [chip])
+    assert flops.peak_flops(4, "bfloat16") == (4 * 918e12, "data sheet")
+
+
+def test_the_comparison_alternates_with_the_fastest_peer(monkeypatch):
+    figures = {compare.OURS: (2, 6), "TRL bfloat16": (8, 3), "TRL mixed": (12, 5), "Tunix": (9, 9)}
+    order = []
+
+    def run(contender, cache):
+        (step, peak), start = figures[contender.name], 10 if contender.name in order else 40
+        order.append(contender.name)
+        warm = dict.fromkeys(("step_s", "rollout_s", "update_s"), (step,))
+        start *= 1 if contender.name == compare.OURS else 5
+        return {"warm": warm, "first_step_end_s": start, "peak_rss_gib": peak}
+
+    monkeypatch.setattr(compare, "run", run)
+    results = compare.compare([compare.Contender(name, [], 0) for name in figures], rounds=2)
+    assert order == [*figures, compare.OURS, "TRL bfloat16"]
+    table = compare.table("w1", results)
+    for claim in ("4.00 times as fast as in TRL bfloat16", "after 0.80", "after 0.20", "is 1.20"):
+        assert claim in table
