@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+from agentrl_jax.envs.reward import Score
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.rollout.engine import step_key
 from tests import toys
@@ -25,17 +26,15 @@ def test_other_trees_finish_while_a_tool_holds_one_up():
     assert sum("True" in toys.text(rollout.tree.tokens) for rollout in rollouts) == 1
 
 
-def test_every_tree_calls_its_first_tool_before_any_calls_its_second():
-    class Env(ToyEnv):
-        def tools(self, task):
-            order.append(task.question)
-            return super().tools(task)
-
-    order, words = [], ("<search>", "x", "</search>")
-    using = toys.rules(Env(), max_turns=2, max_response_tokens=30)
-    options = {"using": using, "decode_slots": 4, "deterministic": True}
-    toys.grow(says(*words, then=words[:1]), trees=4, growth=Growth(4), **options)
-    assert order == 2 * [toys.task(i).question for i in range(4) for _ in range(4)]
+def test_trees_advance_together_so_that_none_starts_its_tools_late():
+    order = []
+    env = ToyEnv(
+        lambda query: order.append("call") or query,
+        scorer=lambda response: order.append("score") or Score(0.0),
+    )
+    options = {"using": toys.rules(env), "decode_slots": 4, "deterministic": True}
+    toys.grow(says("<search>", "x", "</search>"), trees=4, growth=Growth(4, 1, 4), **options)
+    assert order == 2 * (16 * ["call"] + 16 * ["score"])
 
 
 def test_slot_use_counts_empty_slots():
