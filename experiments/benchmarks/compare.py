@@ -52,7 +52,7 @@ def contenders(workload, dtype):
     bench = [sys.executable, "-m", OURS, "bench", f"--workload={workload}", f"--model={MODEL}"]
     if workload == "w2":
         flat = [install("trl"), HERE / "transformers_step.py", f"--dtype={dtype}"]
-        ours = Contender(OURS, [*bench, "--steps=3", "--discard=1"], 1)
+        ours = Contender(OURS, [*bench, "--steps=4", "--discard=2"], 2)
         return [ours, Contender(f"transformers {dtype}", flat, 0)]
     trl = [install("trl"), HERE / "trl_step.py", "--steps=3", "--micro-batch=4"]
     tunix = [install("tunix"), HERE / "tunix_step.py", "--steps=3", "--micro-batch=8"]
