@@ -48,6 +48,7 @@ class Pool:
     def remove(self, tree: GrowingTree) -> None:
         self._release(tree, tree.turns.values())
         self.trees.remove(tree)
+        del self._held[tree]
 
     def release_path(self, tree: GrowingTree, leaf: Turn) -> None:
         """Frees those pages of an ended path that no path, open or yet to come, can read."""
