@@ -135,8 +135,9 @@ class Updater:
         # One spare row, which stays empty, is the one that `NO_ROW` indexes.
         advantages, logprobs = np.zeros((2, most_rows + 1, width), np.float32)
         mask, at = np.zeros(advantages.shape, bool), 0
-        needed = [example for example in examples if self._moves_gradient(example)]
-        skipped = [example for example in examples if not self._moves_gradient(example)]
+        needed, skipped = list[Example](), list[Example]()
+        for example in examples:
+            (needed if self._moves_gradient(example) else skipped).append(example)
         for tree, credit in needed + skipped:
             rows = tree.rows(width)
             own = slice(at, at := at + len(rows.leaf))
