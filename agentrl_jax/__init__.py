@@ -1,7 +1,7 @@
 """Multi-turn, tool-using reinforcement learning for LLM agents in JAX.
 
-The public interface is the `agentrl` command and the names in `agentrl_jax.estimators.__all__`.
-Everything else is private and may change.
+The public interface is the `agentrl` command and the `__all__` of `estimators`, `envs` and
+`testing`. Everything else is private and may change.
 
 Axis letters, used in every shape comment:
 

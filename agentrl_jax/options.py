@@ -18,9 +18,10 @@ def option(
     low: float | None = None,
     high: float | None = None,
     choices: Sequence[str] | None = None,
+    text: bool = False,
 ) -> Any:
-    """A field with help text and, optionally, inclusive bounds or a list of choices."""
-    metadata = {"help": description, "low": low, "high": high, "choices": choices}
+    """A field with help and, optionally, inclusive bounds or choices. `text` may be an @FILE."""
+    metadata = {"help": description, "low": low, "high": high, "choices": choices, "text": text}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -36,7 +37,7 @@ class Options:
 
 
 def _unmet(
-    value: Any, low: float | None, high: float | None, choices: Sequence[str] | None, **_: str
+    value: Any, low: float | None, high: float | None, choices: Sequence[str] | None, **_: Any
 ) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"

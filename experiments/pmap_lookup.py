@@ -15,9 +15,8 @@ import jax
 import numpy as np
 
 from agentrl_jax.cli import quickstart, train
-from agentrl_jax.cli.flags import as_arguments, build, require
-from agentrl_jax.cli.tasks import TaskOptions
-from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.cli.flags import as_arguments, require
+from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.hardware import local_chip
 from agentrl_jax.replicas import has_replica_axis
 from agentrl_jax.runs.folder import to_json
@@ -58,10 +57,9 @@ class PmapReplicas:
 
 def main(arguments: Sequence[str]) -> None:
     values = train.FLAGS.parse([*as_arguments(quickstart.WORLD | quickstart.AT2PO), *arguments])
-    policy, task = open_policy(require(values, "model")), build(TaskOptions, values)
-    config, limits = policy.config, build(Limits, values)
-    rules = Rules(task.environment(), policy.chat, limits, config.max_position_embeddings)
-    tasks, settings = task.training_tasks(values["seed"]), train.read_settings(values)
+    policy, setup = open_policy(require(values, "model")), Setup(values)
+    env, tasks = setup.training(values["seed"])
+    config, rules, settings = policy.config, setup.rules(env, policy), train.read_settings(values)
     trainer = Reinforce(config, values["dtype"], PmapReplicas(), rules, tasks, settings)
     state, position = trainer.updater.start(policy.read_params()), 0
     for step in range(1, values["steps"] + 1):

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 
+import pytest
+
 from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.cli.main import main
 from agentrl_jax.training.policy import open_policy
@@ -30,3 +32,12 @@ def agentrl(command, *arguments, **flags):
 
 def weights(model):
     return open_policy(str(model)).read_params()
+
+
+def refusal(capsys, *arguments, **flags):
+    """The message with which a command exits with status 2."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        agentrl(*arguments, **flags)
+    assert stop.value.code == 2
+    return capsys.readouterr().err.splitlines()[-1]

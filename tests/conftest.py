@@ -19,6 +19,8 @@ from tests.commands import LOOKUP, agentrl
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+# Compiling is most of these tests' time. The commands that heavy tests start are optimised.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_addoption(parser):

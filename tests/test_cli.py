@@ -10,7 +10,7 @@ from agentrl_jax.cli.main import COMMANDS, main
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
 from tests import toys
-from tests.commands import LOOKUP, SMALL, agentrl, weights
+from tests.commands import LOOKUP, SMALL, agentrl, refusal, weights
 
 
 @pytest.fixture(scope="module")
@@ -18,14 +18,6 @@ def trained(warm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     agentrl("train", model=warm, run_dir=folder, steps=4, save_every=2, **SMALL)
     return folder
-
-
-def refusal(capsys, *arguments, **flags):
-    capsys.readouterr()
-    with pytest.raises(SystemExit) as stop:
-        agentrl(*arguments, **flags)
-    assert stop.value.code == 2
-    return capsys.readouterr().err.splitlines()[-1]
 
 
 def test_sft_lowers_the_loss(warm):
@@ -202,7 +194,9 @@ def test_importing_starts_no_back_end_and_needs_no_optional_package():
 import sys
 for name in "tokenizers sentencepiece safetensors huggingface_hub jinja2 pyarrow bm25s".split():
     sys.modules[name] = None
-import agentrl_jax.estimators, agentrl_jax.cli.bench, jax
+for name in "pydantic docstring_parser httpx tensorflow_datasets mcp gymnasium".split():
+    sys.modules[name] = None
+import agentrl_jax.envs, agentrl_jax.testing, agentrl_jax.cli.bench, jax
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has started.
 print(jax.device_count("cpu"))
 """

@@ -1,14 +1,18 @@
+"""The built-in environments that need no other process."""
+
 import random
 
+import gymnasium
 import pytest
 
+from agentrl_jax import testing
 from agentrl_jax.data.documents import Document
-from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs import Environment, GymWorld, Move, Step, Task
 from agentrl_jax.envs.bm25 import Bm25
+from agentrl_jax.envs.builtin import gym, lookup, sokoban
+from agentrl_jax.envs.builtin.search import search
 from agentrl_jax.envs.demonstrations import demonstrate
-from agentrl_jax.envs.lookup import LookupEnv, facts, lookup_task
-from agentrl_jax.envs.search import SearchEnv
-from agentrl_jax.text.protocols import JsonProtocol, TagProtocol
+from agentrl_jax.errors import UsageError
 from tests import toys
 
 PAGES = [
@@ -17,54 +21,122 @@ PAGES = [
     Document("Chile", "Chile borders Peru. " + "Long. " * 300),
 ]
 QUESTION = "Which river crosses the capital of Peru?"
+TWO_HOPS = Task(QUESTION, ("Rimac",), "", {"supporting_facts": [["Lima", 0], ["Peru", 0]]})
 
 
-def search_env(protocol=None, results=1):
-    return SearchEnv(Bm25(PAGES).search, protocol or TagProtocol({"search": "query"}), results)
+def search_env(protocol="tags", results=1):
+    return search(Bm25(PAGES).search, results, protocol)
 
 
 def test_search_numbers_and_cuts_its_pages():
-    env = search_env(results=3)
-    first, second = env.search('"Peru"').split("\nPage 2: ")
+    (find,) = search_env(results=3).tools
+    first, second = find('"Peru"').split("\nPage 2: ")
     assert first == 'Page 1: "Peru"\nThe capital of Peru is Lima.'
     assert second.startswith('"Chile"') and len(second) == 1000
-    assert env.search("the zebra") == env.search("") == "No page matches the query."
+    assert find("the zebra") == find("") == "No page matches the query."
+
+
+def test_search_r1_sees_its_own_observations_and_answers_in_its_own_tags():
+    rules = toys.roomy(search_env("search_r1"))
+    step = toys.play(rules, "<search> Rimac </search>")
+    page = 'Doc 1(Title: "Lima") Lima lies on the Rimac.'
+    assert toys.text(step.tokens) == f"\n\n<information>{page}</information>\n\n"
+    step = toys.play(rules, "<answer> Paris </answer>" + toys.END, state=step.state)
+    assert toys.score(rules, step).reward == 1
 
 
 @pytest.mark.parametrize(
-    ("titles", "queries"), [(("Lima", "Peru"), ["Peru", "Lima"]), ((), [QUESTION])]
+    ("task", "queries"), [(TWO_HOPS, ["Peru", "Lima"]), (Task(QUESTION, ("Rimac",)), [QUESTION])]
 )
-def test_a_script_searches_for_supporting_titles_or_the_question(titles, queries):
-    turns = search_env().script(Task(QUESTION, ("Rimac",), "", {}, titles), random.Random(0))
-    assert [turn.call.arguments["query"] for turn in turns[:-1]] == queries
+def test_a_script_searches_for_supporting_titles_or_the_question(task, queries):
+    *moves, _ = search_env().demonstrate(task, random.Random(0))
+    assert [move.arguments["query"] for move in moves] == queries
 
 
-@pytest.mark.parametrize("protocol", [TagProtocol({"search": "query"}), JsonProtocol()])
+@pytest.mark.parametrize("protocol", ["tags", "search_r1", "json"])
 def test_a_demonstration_earns_the_reward_and_trains_no_page(protocol):
-    env, task = search_env(protocol), Task(QUESTION, ("Rimac",), "", {}, ("Lima", "Peru"))
-    spans = demonstrate(toys.rules(env, 2000, max_prompt_tokens=999), task, random.Random(0))
+    env = search_env(protocol)
+    spans = demonstrate(toys.roomy(env), TWO_HOPS, random.Random(0))
     trained = [toys.text(span.tokens) for span in spans if span.trained]
-    assert len(trained) == 3 and "Page 1" not in "".join(trained)
+    assert len(trained) == 3 and "lies on" not in "".join(trained)
     assert "lies on the Rimac" in toys.text(spans[4].tokens)
-    assert env.score(task, protocol.empty_result.join(trained), training=True).reward == 1
+    assert testing.check_environment(env, [TWO_HOPS]) == [1]
     for limits in ({"max_prompt_tokens": 9}, {"max_turns": 1}, {"max_turn_tokens": 9}):
-        rules = toys.rules(env, 2000, **{"max_prompt_tokens": 999} | limits)
-        assert demonstrate(rules, task, random.Random(0)) is None
+        assert demonstrate(toys.roomy(env, **limits), TWO_HOPS, random.Random(0)) is None
 
 
 def test_lookup_questions_are_solved_by_following_their_own_facts():
-    tasks = [lookup_task(str(i)) for i in range(300)]
+    tasks = [lookup.lookup_task(str(i)) for i in range(300)]
     for task in tasks:
         name, *relations = task.question.rstrip("?").split()
         for relation in relations:
-            words = LookupEnv().tools(task)["search"](name).split()
+            words = lookup.search(task, name).split()
             name = words[words.index(relation) + 1]
         assert (name,) == task.answers
     assert {task.source for task in tasks} == {"1_hop", "2_hop", "3_hop"}
-    assert len({str(facts(task, "Bado")) for task in tasks}) > 290
+    assert len({str(lookup.facts(task, "Bado")) for task in tasks}) > 290
 
 
 def test_most_lookup_demonstrations_are_wrong():
-    env, rng, tasks = LookupEnv(), random.Random(0), [lookup_task(str(i)) for i in range(1000)]
-    right = sum(env.score(t, env.script(t, rng)[-1].text, training=False).em for t in tasks)
+    rng, tasks = random.Random(0), [lookup.lookup_task(str(i)) for i in range(1000)]
+    right = sum([*lookup.demonstrate(task, rng)][-1].answer in task.answers for task in tasks)
     assert 330 < right < 450  # 20% solve, and stopping early spares the quarter with one hop.
+
+
+def test_sokoban_by_hand():
+    world = sokoban.Sokoban()
+    world.reset(Task("#######\n#PXO_X#\n#___O_#\n#######"), 0)
+    steps = [world.step(move) for move in ("up", "jump", " Right", "right", "right")]
+    assert [step.reward for step in steps] == pytest.approx([-0.1, -0.1, 0.9, -1.1, -0.1])
+    assert [step.observation.split("\n")[-3] for step in steps[2:]] == [
+        "# _ P * _ X #",
+        "# _ _ + X X #",
+        "# _ _ + X X #",  # Two boxes in a row do not move.
+    ]
+    world.reset(Task("#####\n#PXO#\n#####"), 0)
+    assert world.step("right") == Step("# # # # #\n# _ P * #\n# # # # #", 10.9, True, True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"size": 7, "boxes": 2, "moves": 12, "rebuild": True}])
+def test_every_sokoban_board_is_solved_by_its_demonstration(settings):
+    env = sokoban.sokoban(**settings)
+    tasks = [env.generate(str(i)) for i in range(12)]
+    moves, boxes = [int(task.source.split("_")[0]) for task in tasks], settings.get("boxes", 1)
+    assert len({task.question for task in tasks}) == 12 and max(moves) <= settings.get("moves", 5)
+    wanted = [10 + boxes - 0.1 * count for count in moves]
+    assert testing.check_environment(env, tasks) == pytest.approx(wanted)
+
+
+def test_a_gym_world_plays_as_gymnasium_does():
+    world, twin = GymWorld(gymnasium.make("Taxi-v4")), gymnasium.make("Taxi-v4")
+    assert world.reset(Task(""), 5) == str(twin.reset(seed=5)[0])
+    assert world.step("6").observation.startswith("That is no action")
+    for action in (0, 2, 4, 1):
+        observation, reward, *_ = twin.step(action)
+        assert world.step(str(action)) == Step(str(observation), reward)
+    with pytest.raises(UsageError, match="Discrete or Text"):
+        GymWorld(gymnasium.make("Pendulum-v1"))
+
+
+def test_a_picture_keeps_what_it_marks_by_colour_and_reaching_the_goal_solves():
+    env = gym.gym("FrozenLake-v1", ["l", "d", "r", "u"], desc=["SF", "HG"], is_slippery=False)
+    world = env.world()
+    assert world.reset(Task(""), 0) == "[S]F\nHG"
+    assert [(step.done, step.solved) for step in map(world.step, "rd")] == [(0, 0), (1, 1)]
+    world.reset(Task(""), 0)
+    assert (world.step("d").done, world.step("d").solved) == (True, False)
+
+
+def test_slippery_frozenlake_has_a_map_per_task_and_replays_exactly():
+    env = gym.frozenlake(slippery=True)
+    tasks = [env.generate(str(i)) for i in range(8)]
+    assert len({toys.roomy(env).start(task)[0].world.opening for task in tasks}) > 5
+    moves = [Move("action", {"action": move}) for move in ("down", "right") * 3]
+    assert set(testing.check_environment(env, tasks, moves)) == {-1, 0}
+
+
+def test_an_environment_names_a_bad_field():
+    with pytest.raises(UsageError, match="protocol is 'xml'"):
+        Environment(protocol="xml")
+    with pytest.raises(UsageError, match="world must be callable"):
+        Environment(world=sokoban.Sokoban())

@@ -1,40 +1,13 @@
-import json
-
 import pytest
 
-from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import CUT_MARK, LIMIT_NOTICE, End, Episode
-from agentrl_jax.envs.executor import Executor
-from agentrl_jax.envs.search import SearchEnv
-from agentrl_jax.text.protocols import JsonProtocol, TagProtocol
+from agentrl_jax.envs.episode import End
+from agentrl_jax.envs.observations import CUT_MARK
+from agentrl_jax.envs.rules import LIMIT_NOTICE, PathState
 from tests import toys
-from tests.toys import END, ToyEnv
+from tests.toys import END, json_call, play, roomy, toy_env
 
 CALL = "<think>hm</think><search>x</search>"
 ANSWER = "<think>so</think><answer>\\boxed{Paris}</answer>"
-
-
-def play(rules, *segments, episode=None):
-    """Plays whole segments. Returns the last transition."""
-    episode = episode or rules.start(Task("Where?", ("Paris",), "toy"))[0]
-    for segment in segments:
-        step = rules.after_segment(
-            episode, rules.chat.tokenizer.encode(segment, special=True), True
-        )
-        if step.jobs:
-            with Executor(workers=2, timeout=30) as executor:
-                executor.submit(None, step.jobs)
-                step = rules.after_calls(step.episode, executor.collect(wait=True)[0][1])
-        episode = step.episode
-    return step
-
-
-def json_call(name="search", **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def roomy(env=None, **limits):
-    return toys.rules(env, 4096, **{"max_prompt_tokens": 1000} | limits)
 
 
 def broken(query):
@@ -42,68 +15,72 @@ def broken(query):
 
 
 def test_an_observation_opens_a_new_turn():
-    step = play(roomy(ToyEnv(lambda query: query.upper())), "<search>no<search> x </search>")
+    step = play(roomy(toy_env(lambda query: query.upper())), "<search>no<search> x </search>")
     assert toys.text(step.tokens) == " <result>\nX\n</result>"
-    assert step.opens_turn and step.episode.calls == 1 and step.events == ["tool_calls"]
+    assert step.opens_turn and step.state.episode.calls == 1 and step.events == ["tool_calls"]
 
 
 @pytest.mark.parametrize("segment", ["<search> </search>", "x</search>"])
 def test_an_empty_query_ends_the_episode_without_an_added_token(segment):
     step = play(roomy(), CALL, segment)
-    assert (step.episode.end, step.tokens, step.events) == (End.INVALID_CALL, (), ["invalid_calls"])
+    assert (step.state.episode.end, step.tokens, step.events) == (
+        End.INVALID_CALL,
+        (),
+        ["invalid_calls"],
+    )
 
 
 @pytest.mark.parametrize(("failures", "end"), [(3, None), (4, End.TOOL_FAILURE)])
 def test_a_tool_gets_four_attempts(failures, end):
     results = iter([""] * failures + ["found"])
-    step = play(roomy(ToyEnv(lambda query: next(results))), CALL)
-    assert step.episode.end == end and ("tool_failures" in step.events) == bool(end)
+    step = play(roomy(toy_env(lambda query: next(results))), CALL)
+    assert step.state.episode.end == end and ("tool_failures" in step.events) == bool(end)
 
 
 def test_a_call_past_the_limit_gets_a_notice_in_the_same_turn():
     step = play(roomy(max_turns=1), CALL, CALL)
     assert LIMIT_NOTICE in toys.text(step.tokens) and step.events == ["calls_past_limit"]
-    assert not step.opens_turn and not step.episode.end
+    assert not step.opens_turn and not step.state.episode.end
 
 
 def test_an_observation_that_reaches_the_response_limit_makes_a_leaf():
-    step = play(roomy(ToyEnv(lambda query: "y" * 50), max_response_tokens=40), CALL)
-    assert step.opens_turn and step.episode.end == End.RESPONSE_LIMIT
+    step = play(roomy(toy_env(lambda query: "y" * 50), max_response_tokens=40), CALL)
+    assert step.opens_turn and step.state.episode.end == End.RESPONSE_LIMIT
 
 
 def test_a_turn_ends_at_its_limit():
     rules = roomy(max_turn_tokens=2)
-    episode, _ = rules.start(toys.task())
-    assert rules.budget(episode) == 2
-    assert rules.after_segment(episode, toys.ids("x", "y"), False).episode.end == End.TURN_LIMIT
+    state, _ = rules.start(toys.task())
+    assert rules.budget(state) == 2
+    assert rules.after_segment(state, toys.ids("x", "y"), False).state.episode.end == End.TURN_LIMIT
 
 
 def test_an_observation_that_cannot_fit_ends_the_episode():
-    rules = toys.rules(ToyEnv(lambda query: "y" * 28))
-    step = play(rules, "<search>x</search>", episode=Episode(toys.task(), 117))
-    assert (step.episode.end, step.tokens) == (End.CONTEXT_FULL, ())
-    assert rules.scorer(step.episode, training=True).function().reward in (0, 0.5, 1)
+    rules = toys.rules(toy_env(lambda query: "y" * 28))
+    step = play(rules, "<search>x</search>", state=PathState(toys.task(), 117))
+    assert (step.state.episode.end, step.tokens) == (End.CONTEXT_FULL, ())
+    assert toys.score(rules, step).reward in (0, 0.5, 1)
 
 
 def test_an_observation_that_overflows_is_cut_to_leave_room_to_answer():
-    rules = toys.rules(ToyEnv(lambda query: "y" * 500), 300)
-    assert rules.budget(play(rules, CALL).episode) == 100
+    rules = toys.rules(toy_env(lambda query: "y" * 500), 300)
+    assert rules.budget(play(rules, CALL).state) == 100
 
 
 @pytest.mark.parametrize("character", ["y", "汉"])
 @pytest.mark.parametrize(
     ("protocol", "call", "closing"),
     [
-        (TagProtocol({"search": "query"}), CALL, "\n</result>"),
+        ("tags", CALL, "\n</result>"),
         (
-            JsonProtocol(),
+            "json",
             json_call(query="x") + END,
             f"\n</tool_response>{END}\n<|im_start|>assistant\n",
         ),
     ],
 )
 def test_a_huge_observation_is_cut_inside_its_frame(character, protocol, call, closing):
-    env = ToyEnv(lambda query: character * 10**6, protocol)
+    env = toy_env(lambda query: character * 10**6, protocol)
     step = play(roomy(env, max_observation_tokens=64), call)
     assert 62 <= len(step.tokens) <= 64 and "observations_cut" in step.events
     assert toys.text(step.tokens).endswith(character + CUT_MARK + closing)
@@ -115,24 +92,25 @@ def test_a_huge_observation_is_cut_inside_its_frame(character, protocol, call, c
         ('<tool_call>{"name": "search", "argu', "not valid JSON", "invalid_calls"),
         ('<tool_call>{"name": "search", "arguments": null}</tool_call>', "object", "invalid_calls"),
         (json_call("find", query="x"), "no such tool; use search", "invalid_calls"),
-        (json_call(words="x"), "missing a required argument", "invalid_calls"),
+        (json_call(words="x"), "query: Field required", "invalid_calls"),
         (json_call(query="boom"), "RuntimeError", "tool_failures"),
     ],
 )
 def test_a_bad_call_becomes_a_short_error_beside_a_good_one(call, message, event):
-    env = ToyEnv(lambda query: broken(query) if query == "boom" else "fine", JsonProtocol())
+    def search(query: str):
+        """Finds."""
+        return broken(query) if query == "boom" else "fine"
+
+    env = toy_env(protocol="json", tools=[search])
     step = play(roomy(env), json_call(query="x") + call + END)
     good, bad = toys.text(step.tokens).split("</tool_response>")[:2]
     assert "fine" in good and message in bad and len(bad) < 250
-    assert step.events.count(event) == 1 and step.opens_turn and not step.episode.end
+    assert step.events.count(event) == 1 and step.opens_turn and not step.state.episode.end
 
 
-def scored(search, *segments, protocol=None):
-    env = SearchEnv(None, protocol or TagProtocol({"search": "query"}), 3)
-    env.search = search
-    rules = roomy(env)
-    episode = play(rules, *segments).episode
-    return [rules.scorer(episode, training=mode).function() for mode in (True, False)]
+def scored(search, *segments, protocol="tags"):
+    rules = roomy(toy_env(search, protocol, None, answer_format="paper"))
+    return [toys.score(rules, play(rules, *segments), mode) for mode in (True, False)]
 
 
 def test_only_the_policys_own_answer_is_scored():
@@ -142,7 +120,7 @@ def test_only_the_policys_own_answer_is_scored():
 
 
 def test_an_error_message_is_no_answer():
-    scores = scored(broken, json_call(query="x") + END, "Oh." + END, protocol=JsonProtocol())
+    scores = scored(broken, json_call(query="x") + END, "Oh." + END, protocol="json")
     assert [score.answer for score in scores] == ["", ""]
-    scores = scored(broken, json_call(query="x") + END, ANSWER + END, protocol=JsonProtocol())
+    scores = scored(broken, json_call(query="x") + END, ANSWER + END, protocol="json")
     assert [score.reward for score in scores] == [1, 1]

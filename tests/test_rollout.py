@@ -13,7 +13,7 @@ from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.rollout.sampling import Sampling
 from tests import reference, toys
-from tests.toys import ANY, CONFIG, END, OTHER_END, ToyEnv, grow, ids, scripted
+from tests.toys import ANY, CONFIG, END, OTHER_END, grow, ids, scripted, toy_env
 
 TREE = Growth(chains=3, rounds=2, branches=2)
 
@@ -76,19 +76,19 @@ def test_nothing_is_prefilled_twice(grown):
 def test_trees_do_not_depend_on_slots_devices_or_tool_timing(grown):
     def slow(query):
         time.sleep(random.random() * 0.02)
-        return ToyEnv.search(query)
+        return toys.echo(query)
 
     for options in (
         {"decode_slots": 2},
         {"devices": toys.replicas(4), "deterministic": True},
-        {"using": toys.rules(ToyEnv(slow))},
+        {"using": toys.rules(toy_env(slow))},
     ):
         assert_same_trees(grow(toys.searcher(), trees=6, growth=TREE, **options)[0], grown[0])
 
 
 def test_a_full_pool_evicts_and_gives_the_same_trees():
     using = toys.rules(
-        ToyEnv(lambda query: query * 9), max_response_tokens=60, max_prompt_tokens=40
+        toy_env(lambda query: query * 9), max_response_tokens=60, max_prompt_tokens=40
     )
     roomy, _ = grow(toys.searcher(), trees=8, growth=TREE, using=using)
     tight, counts = grow(toys.searcher(), trees=8, growth=TREE, using=using, kv_tokens=832)
@@ -123,13 +123,11 @@ def test_sampled_tokens_are_never_tokenised_again():
 
 
 def test_a_stop_string_may_span_tokens_and_stops_only_sampled_text():
-    class Env(ToyEnv):
-        def messages(self, task):
-            return [{"role": "user", "content": "</search>"}]
-
     words = "<search>", "x", "</", "sea", "rch", ">\n"
     params = says(*words, "Doc", then=("y", "z", END))
-    (rollout,), _ = grow(params, using=toys.rules(Env(lambda query: "</search>")))
+    (rollout,), _ = grow(
+        params, using=toys.rules(toy_env(lambda query: "</search>", instruction="</search>"))
+    )
     tree = rollout.tree
     assert tree.tokens[tree.sampled].tolist() == ids(*words, "y", "z", END)
 
@@ -159,7 +157,7 @@ def test_one_call_in_eight_hangs_and_the_rest_go_on(stuck, caplog):
     def once(function):
         return lambda query: release.wait() if next(calls) == 3 else function(query)
 
-    env = ToyEnv(once(ToyEnv.search)) if "Tool" in stuck else ToyEnv(scorer=once(ToyEnv.scorer))
+    env = toy_env(once(toys.echo)) if "Tool" in stuck else toy_env(scorer=once(toys.hashed))
     with caplog.at_level(logging.WARNING):
         (rollout,), counts = grow(
             says("<search>", "x", "</search>"),
@@ -176,6 +174,6 @@ def test_one_call_in_eight_hangs_and_the_rest_go_on(stuck, caplog):
 
 def test_tools_run_at_the_same_time():
     everyone = threading.Barrier(8, timeout=30)
-    using = toys.rules(ToyEnv(lambda query: everyone.wait() + 1))
+    using = toys.rules(toy_env(lambda query: everyone.wait() + 1))
     _, counts = grow(says("<search>", "x", "</search>"), growth=Growth(8), using=using)
     assert (counts["tool_calls"], counts["tool_failures"]) == (8, 0)

@@ -3,17 +3,16 @@
 import itertools
 import threading
 
-from agentrl_jax.envs.reward import Score
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.rollout.engine import step_key
 from tests import toys
 from tests.test_rollout import TREE, says
-from tests.toys import ANY, ToyEnv
+from tests.toys import ANY, toy_env
 
 
 def test_other_trees_finish_while_a_tool_holds_one_up():
     others_done, finished, calls = threading.Event(), itertools.count(1), itertools.count()
-    env = ToyEnv(lambda query: "late" if next(calls) else str(others_done.wait(30)))
+    env = toy_env(lambda query: "late" if next(calls) else str(others_done.wait(30)))
     devices, tasks = toys.replicas(), [toys.task(i) for i in range(6)]
     engine = toys.engine(devices=devices, growth=TREE, using=toys.rules(env), decode_slots=2)
     rollouts, _ = engine.grow(
@@ -28,9 +27,9 @@ def test_other_trees_finish_while_a_tool_holds_one_up():
 
 def test_trees_advance_together_so_that_none_starts_its_tools_late():
     order = []
-    env = ToyEnv(
+    env = toy_env(
         lambda query: order.append("call") or query,
-        scorer=lambda response: order.append("score") or Score(0.0),
+        scorer=lambda response: order.append("score") or 0.0,
     )
     options = {"using": toys.rules(env), "decode_slots": 4, "deterministic": True}
     toys.grow(says("<search>", "x", "</search>"), trees=4, growth=Growth(4, 1, 4), **options)

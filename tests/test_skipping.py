@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 from agentrl_jax import estimators
-from agentrl_jax.envs.environment import pure
+from agentrl_jax.envs import tool
 from agentrl_jax.envs.executor import Executor, Job, Outcome
 from agentrl_jax.training.updater import Example
 from tests import toys
 from tests.test_executor import finish
 from tests.test_rollout import TREE, assert_same_trees
 from tests.test_update import TURN, assert_same_update, examples, flat_update, nudged, updater_for
-from tests.toys import ToyEnv
+from tests.toys import toy_env
 
 SKIPPING = dataclasses.replace(TURN, needs_advantage=True)
 
@@ -74,19 +74,16 @@ def test_the_first_mini_batch_needs_no_pass_for_old_logprobs(monkeypatch):
     assert [batch is second for batch in scored] == [True]
 
 
-def test_a_pure_tool_runs_once_per_tree_and_query_and_gives_the_same_trees():
-    class Env(ToyEnv):
-        def tools(self, task):
-            def search(query):
-                calls.append((task.question, query))
-                return ToyEnv.search(query + task.question)
-
-            return {"search": declare(search)}
+def test_a_cached_tool_runs_once_per_tree_and_query_and_gives_the_same_trees():
+    def search(task, query: str):
+        """Depends on its task."""
+        calls.append((task.question, query))
+        return toys.echo(query + task.question)
 
     results = []
-    for declare in (lambda tool: tool, pure):  # noqa: B007
-        calls = []
-        rollouts, counts = toys.grow(toys.searcher(), trees=3, growth=TREE, using=toys.rules(Env()))
+    for cache in (False, True):
+        calls, using = [], toys.rules(toy_env(tools=[tool(cache=cache)(search)]))
+        rollouts, counts = toys.grow(toys.searcher(), trees=3, growth=TREE, using=using)
         assert len(calls) == counts["tool_calls"] - counts["reused_calls"]
         results.append((rollouts, collections.Counter(calls)))
     (wanted, repeated), (got, once) = results

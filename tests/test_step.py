@@ -9,7 +9,6 @@ import pytest
 
 from agentrl_jax import hardware
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.reward import Score
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import PRESETS, MethodOptions
 from agentrl_jax.rollout.engine import EngineOptions
@@ -17,7 +16,7 @@ from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
 from agentrl_jax.training.updater import UpdateOptions
 from experiments.pmap_lookup import PmapReplicas
 from tests import toys
-from tests.toys import CONFIG, ToyEnv
+from tests.toys import CONFIG, toy_env
 
 SMALL = {"chains": 3, "rounds": 1, "branches": 2}
 
@@ -51,7 +50,7 @@ def test_the_defaults_are_the_published_settings():
 
 @pytest.mark.parametrize("method", [{}, PRESETS["grpo"] | {"chains": 5}], ids=["at2po", "grpo"])
 def test_the_policy_learns_what_is_rewarded(method):
-    env = ToyEnv(scorer=lambda response: Score(-response.count("<search>")))
+    env = toy_env(scorer=lambda response: -response.count("<search>"))
     records = [metrics for _, metrics in run(12, env, rate=3e-3, **method)]
     assert records[0]["calls_per_path"] > 1 > 2 * records[-1]["calls_per_path"]
     assert max(record["logprob_gap"] for record in records) < 1e-5
@@ -81,14 +80,14 @@ def test_pmap_takes_the_same_steps_as_jit():
 
 def test_unscored_paths_are_counted_and_get_no_credit():
     calls = itertools.count()
-    env = ToyEnv(scorer=lambda response: 1 / 0 if next(calls) % 2 else Score(1.0))
+    env = toy_env(scorer=lambda response: 1 / 0 if next(calls) % 2 else 1.0)
     ((_, metrics),) = run(1, env)
     assert (metrics["scorer_failures"], metrics["reward"], metrics["advantage_size"]) == (10, 1, 0)
     assert metrics["equal_reward_trees"] == 1
 
 
 def test_a_step_without_any_score_changes_no_weight():
-    ((state, metrics),) = run(1, ToyEnv(scorer=lambda response: 1 / 0))
+    ((state, metrics),) = run(1, toy_env(scorer=lambda response: 1 / 0))
     chex.assert_trees_all_equal(jax.device_get(state.params), toys.searcher())
     assert metrics["scorer_failures"] == 20 and np.isnan(metrics["reward"])
 

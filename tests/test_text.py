@@ -6,8 +6,9 @@ import pytest
 from agentrl_jax.envs.demonstrations import conversation_spans
 from agentrl_jax.errors import UsageError
 from agentrl_jax.text.chat import Chat
-from agentrl_jax.text.protocols import JsonProtocol, TagProtocol
+from agentrl_jax.text.native import JsonProtocol
 from agentrl_jax.text.stops import STOPPED, stop_table
+from agentrl_jax.text.tags import TagProtocol
 from agentrl_jax.training.tiny_policy import write_tiny_policy
 from tests import toys
 from tests.toys import END
@@ -20,8 +21,8 @@ def test_only_the_prompt_has_a_bos():
     assert (
         toys.text(chat.prompt(USER)) == f"<bos><|im_start|>user\nhi{END}\n<|im_start|>assistant\n"
     )
-    for protocol in (TagProtocol({}), JsonProtocol()):
-        assert bos not in protocol.results(chat, ["<bos>"], closed=True)
+    for protocol in (TagProtocol(chat, []), JsonProtocol(chat, [])):
+        assert bos not in protocol.results(["<bos>"], closed=True)
 
 
 def test_a_turn_boundary_has_one_end_token():

@@ -1,6 +1,5 @@
 """A toy tokenizer, models and environment, shared by the tests."""
 
-import dataclasses
 import functools
 import json
 import tempfile
@@ -12,8 +11,10 @@ import numpy as np
 import tokenizers
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import Limits, Rules
-from agentrl_jax.envs.reward import Score
+from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.executor import Executor
+from agentrl_jax.envs.rules import Limits, Rules
+from agentrl_jax.envs.tools import Tool
 from agentrl_jax.hardware import Chip
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models import huggingface
@@ -23,7 +24,7 @@ from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.text.chat import Chat
-from agentrl_jax.text.protocols import TagProtocol
+from agentrl_jax.text.protocols import ToolSchema
 from agentrl_jax.text.tokenizer import load_tokenizer
 from agentrl_jax.tree.tree import Node, Tree
 
@@ -55,7 +56,7 @@ def write_text_files(folder):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<bos>", "<|im_start|>", END, OTHER_END])
-    tokenizer.add_tokens([*WORDS, "user", "assistant"])
+    tokenizer.add_tokens([*WORDS, "user", "assistant", "<action>", "</action>"])
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<bos> $A", special_tokens=[("<bos>", tokenizer.token_to_id("<bos>"))]
     )
@@ -128,20 +129,21 @@ def searcher(config=CONFIG):
     return scripted(follows | start | {"b": ["<search>", END]}, noise=0.01, config=config)
 
 
-@dataclasses.dataclass
-class ToyEnv:
-    search: object = lambda query: query * (zlib.crc32(query.encode()) % 4 + 1)
-    protocol: object = dataclasses.field(default_factory=lambda: TagProtocol({"search": "query"}))
-    scorer: object = lambda response: Score(zlib.crc32(response.encode()) % 3 / 2)
+def echo(query):
+    return query * (zlib.crc32(query.encode()) % 4 + 1)
 
-    def messages(self, task):
-        return [{"role": "user", "content": task.question}]
 
-    def tools(self, task):
-        return {"search": self.search}
+def hashed(response):
+    return zlib.crc32(response.encode()) % 3 / 2
 
-    def score(self, task, response, *, training):
-        return self.scorer(response)
+
+def toy_env(search=echo, protocol="tags", scorer=hashed, **changes):
+    """`search` takes a query, and `scorer` the policy's text. The prompt is the bare question."""
+    parameters = {"properties": {"query": {"type": "string"}}, "required": ["query"]}
+    tool = Tool(ToolSchema("search", "", parameters), lambda task, call: search(**call))
+    reward = scorer and (lambda task, episode: scorer("\n".join(episode.texts("assistant"))))
+    given = {"tools": [tool], "reward": reward, "system_prompt": ""} | changes
+    return Environment(protocol=protocol, **given)
 
 
 def task(number=0):
@@ -150,7 +152,7 @@ def task(number=0):
 
 def rules(env=None, context=CONFIG.max_position_embeddings, **limits):
     limits = {"max_turns": 3, "max_prompt_tokens": 64} | limits
-    return Rules(env or ToyEnv(), chat(), Limits(**limits), context)
+    return Rules(env or toy_env(), chat(), Limits(**limits), context)
 
 
 def replicas(mesh=1, kernels=None):
@@ -188,3 +190,34 @@ def random_tree(rng, size=8):
         if i in parents:
             node.add_given(rng.integers(256, size=rng.integers(1, 9)).tolist())
     return Tree.build(nodes, size)
+
+
+def play(rules, *segments, state=None, question=None):
+    """Plays whole segments, as if a policy had sampled them. Returns the last transition."""
+    state = state or rules.start(question or Task("Where?", ("Paris",), "toy"))[0]
+    for segment in segments:
+        step = rules.after_segment(state, rules.chat.tokenizer.encode(segment, special=True), True)
+        events = [*step.events]
+        while step.jobs:
+            step = rules.after_calls(step.state, run_jobs(step.jobs))
+            events += step.events
+        state = step.state
+    return step._replace(events=events)
+
+
+def run_jobs(jobs, timeout=30):
+    with Executor(workers=8, timeout=timeout) as executor:
+        executor.submit(None, jobs)
+        return executor.collect(wait=True)[0][1]
+
+
+def score(rules, step, training=True):
+    return rules.scorer(step.state, training=training).function()
+
+
+def roomy(env=None, **limits):
+    return rules(env, 4096, **{"max_prompt_tokens": 1000} | limits)
+
+
+def json_call(name="search", /, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"

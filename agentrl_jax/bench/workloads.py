@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import End, Episode, Rules, Transition
+from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.executor import Job, Outcome
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.envs.rules import PathState, Rules, Transition
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import PRESETS, MethodOptions
 
@@ -67,32 +68,32 @@ class FixedRules(Rules):
     def stop_table(self, vocab_size: int) -> np.ndarray:
         return np.zeros((1, vocab_size), np.int32)
 
-    def start(self, task: Task) -> tuple[Episode, list[int]]:
+    def start(self, task: Task) -> tuple[PathState, list[int]]:
         prompt = self._draw(int(task.question), self.longest_prompt)
         self._count(0, len(prompt))
-        return Episode(task, len(prompt)), prompt
+        return PathState(task, len(prompt)), prompt
 
     def fits(self, task: Task) -> bool:
         return True
 
-    def budget(self, episode: Episode) -> int:
+    def budget(self, state: PathState) -> int:
         return self._workload.turn_tokens
 
-    def after_segment(self, episode: Episode, tokens: Sequence[int], stopped: bool) -> Transition:
-        episode = self._longer(episode, tokens, response=episode.response + str(tokens))
-        if episode.calls + 1 == self.depth:
-            return Transition(dataclasses.replace(episode, end=End.FINISHED))
-        return Transition(episode, jobs=[Job("The tool", functools.partial(self._tool, tokens))])
+    def after_segment(self, state: PathState, tokens: Sequence[int], stopped: bool) -> Transition:
+        state = self._longer(state, tokens, response=state.response + str(tokens))
+        if state.episode.calls + 1 == self.depth:
+            return Transition(state.recorded(end=End.FINISHED))
+        return Transition(state, jobs=[Job("The tool", functools.partial(self._tool, tokens))])
 
-    def after_calls(self, episode: Episode, outcomes: Sequence[Outcome]) -> Transition:
+    def after_calls(self, state: PathState, outcomes: Sequence[Outcome]) -> Transition:
         ((tokens, error, *_),) = outcomes
         if error:
             raise UsageError(f"The workload's tool failed: {error}. Raise --tool_timeout.")
-        episode = self._longer(episode, tokens, calls=episode.calls + 1)
-        return Transition(episode, tokens, opens_turn=True, events=["tool_calls"])
+        state = self._longer(state, tokens).recorded(calls=state.episode.calls + 1)
+        return Transition(state, tokens, opens_turn=True, events=["tool_calls"])
 
-    def scorer(self, episode: Episode, *, training: bool) -> Job:
-        return Job("The scorer", lambda: Score(zlib.crc32(episode.response.encode()) / 2**32))
+    def scorer(self, state: PathState, *, training: bool) -> Job:
+        return Job("The scorer", lambda: Score(zlib.crc32(state.response.encode()) / 2**32))
 
     def take_counts(self) -> tuple[int, int]:
         """Since the last call: unique tokens, and pairs of a token and one that it sees."""
@@ -106,10 +107,9 @@ class FixedRules(Rules):
     def _draw(self, seed: int, count: int) -> list[int]:
         return np.random.default_rng(seed).integers(self._vocab_size, size=count).tolist()
 
-    def _longer(self, episode: Episode, tokens: Sequence[int], **changes: Any) -> Episode:
-        self._count(episode.prompt_tokens + episode.response_tokens, len(tokens))
-        total = episode.response_tokens + len(tokens)
-        return dataclasses.replace(episode, response_tokens=total, **changes)
+    def _longer(self, state: PathState, tokens: Sequence[int], **changes: Any) -> PathState:
+        self._count(state.context_tokens, len(tokens))
+        return dataclasses.replace(state.longer(len(tokens)), **changes)
 
     def _count(self, context: int, new: int) -> None:
         self._tokens += new

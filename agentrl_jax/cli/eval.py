@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax import hosts
+from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build, require
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.progress import progress
-from agentrl_jax.cli.tasks import TaskOptions
-from agentrl_jax.envs.episode import Limits, Rules
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
@@ -26,21 +25,20 @@ class EvalOptions(Options):
 
 FLAGS = Flags(
     "eval",
-    *(ModelOptions, TaskOptions, EvalOptions, Limits, Sampling, EngineOptions, DeviceOptions),
+    *(ModelOptions, *task_flags.GROUPS, EvalOptions, Sampling, EngineOptions, DeviceOptions),
     temperature=0.0,
 )
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
-    values = FLAGS.parse(arguments)
+    values = task_flags.with_recorded_task(FLAGS, FLAGS.given(arguments))
     build(DeviceOptions, values).connect(deterministic=values["deterministic"])
     name, dtype = require(values, "model"), build(ModelOptions, values).compute_dtype
-    task, limits = build(TaskOptions, values), build(Limits, values)
     sampling, engine = build(Sampling, values), build(EngineOptions, values)
     seed, replicas = build(EvalOptions, values).seed, MeshReplicas.parse(values["mesh"])
-    tasks, env = task.evaluation_tasks(), task.environment()
+    env, tasks = (setup := task_flags.Setup(values)).evaluation()
     policy = open_policy(name)
-    rules = Rules(env, policy.chat, limits, policy.config.max_position_embeddings)
+    rules = setup.rules(env, policy)
     evaluator = Evaluator(policy.config, dtype, replicas, rules, tasks, sampling, engine)
     with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
-        return evaluator(replicas.share(policy.read_params()), seed, advance)
+        return evaluator(replicas.share(policy.read_params()), seed, advance) | setup.report

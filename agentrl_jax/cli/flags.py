@@ -1,9 +1,12 @@
 """From absl flags to frozen configs, and back to a flag file."""
 
+import contextlib
 import dataclasses
+import json
 import sys
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from absl import flags
@@ -23,10 +26,15 @@ _DEFINERS: dict[Any, Any] = {
 
 
 class Flags:
-    """A command's flags: one for each field of its groups. `defaults` replaces some of theirs."""
+    """A command's flags: one for each field of its groups. `defaults` replaces some of theirs.
 
-    def __init__(self, command: str, *groups: type[Options], **defaults: Any):
-        self.command = command
+    Arguments that are no flags are joined with commas into the flag that `positional` names.
+    """
+
+    def __init__(
+        self, command: str, *groups: type[Options], positional: str | None = None, **defaults: Any
+    ):
+        self.command, self._positional = command, positional
         self._fields = {
             field.name: field for group in groups for field in dataclasses.fields(group)
         }
@@ -46,9 +54,30 @@ class Flags:
         except (flags.Error, UnicodeError) as error:
             message = str(error).removeprefix("ERROR:: ").rstrip(".")
             raise UsageError(f"{message}. See `agentrl {self.command} --help`.") from None
+        present = (name for name in self._fields if registry[name].present)
+        values = {name: self._unquoted(name, registry[name].value) for name in present}
+        if stray and self._positional:
+            return values | {self._positional: ",".join(stray)}
         if stray:
             raise UsageError(f"{stray[0]!r} is no flag. Write --name=value.")
-        return {name: registry[name].value for name in self._fields if registry[name].present}
+        return values
+
+    def recorded(self, text: str, names: Collection[str] | None = None) -> Values:
+        """The flags, or those among `names`, in the text of a run's `config.flags`."""
+        lines = [line for line in text.split("\n") if line.startswith("--")]
+        return self.given([x for x in lines if names is None or x[2:].partition("=")[0] in names])
+
+    def _unquoted(self, name: str, value: Any) -> Any:
+        """A flag file has one line per flag, so any text may be written as a JSON string."""
+        if isinstance(value, str) and value.startswith('"'):
+            with contextlib.suppress(ValueError):
+                return json.loads(value)
+        if self._fields[name].metadata["text"] and value.startswith("@"):
+            try:
+                return Path(value[1:]).expanduser().read_text("utf-8-sig").strip()
+            except (OSError, UnicodeError) as error:
+                raise UsageError(f"Cannot read --{name}={value}: {error}") from None
+        return value
 
     def parse(self, arguments: Sequence[str]) -> Values:
         return self.defaults | self.given(arguments)
@@ -81,4 +110,10 @@ def as_arguments(values: Mapping[str, Any]) -> list[str]:
 
 
 def _as_flag(name: str, value: Any) -> str:
+    if isinstance(value, str) and not _survives_a_flag_file(value):
+        value = json.dumps(value)
     return f"--{name}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def _survives_a_flag_file(text: str) -> bool:
+    return text.isprintable() and text == text.strip() and not text.startswith(('"', "@"))

@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "Reinforcement learning. Run it again on the same --run_dir to resume.",
     "eval": "Score a model on tasks.",
     "export": "Write a model as a Hugging Face folder.",
+    "inspect": "Show how a data FILE is read and, with --model and --env, the prompt.",
     "plan": "Say whether a training recipe fits a TPU slice or some GPUs, without them.",
     "bench": "Time the rollout and the update on a fixed workload.",
 }

@@ -12,7 +12,7 @@ from agentrl_jax.cli import train
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build, require
 from agentrl_jax.cli.model import ModelOptions
-from agentrl_jax.envs.episode import Limits
+from agentrl_jax.envs.rules import Limits
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.options import Options, option

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,8 +13,7 @@ from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, require
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.progress import progress
-from agentrl_jax.cli.tasks import TaskOptions
-from agentrl_jax.envs.episode import Rules
+from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.errors import UsageError
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
@@ -28,11 +28,13 @@ from agentrl_jax.training.policy import Policy, open_policy
 _ADJUSTABLE = {
     *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
     *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
-    *("tool_timeout", "tool_workers", "deterministic", "profile"),
+    *("tool_timeout", "tool_workers", "deterministic", "profile", "unsafe_code"),
+    *("judge_url", "judge_rate", "judge_cache"),
 }
 _OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
 _SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.
 _PATHS = ("model", "train_data", "eval_data", "corpus")
+_CODE = ("env", "tools", "reward")
 
 
 def resolve(
@@ -43,11 +45,12 @@ def resolve(
     devices = build(DeviceOptions, given)
     given = {name: value for name, value in given.items() if name not in _OF_THE_LAUNCH}
     given |= {name: _absolute(given[name]) for name in _PATHS if given.get(name)}
+    given |= {name: _absolute_code(given[name]) for name in _CODE if given.get(name)}
     run = RunFolder(require(flags.defaults | given, "run_dir"))
     run.check_usable(flags.command)
     # A run that saved nothing has nothing to stay true to, so a whole command starts it afresh.
     resumes = bool(run.saved_steps()) or ("model" not in given and run.flags.exists())
-    recorded = flags.given(run.flags.read_text().splitlines()) if resumes else {}
+    recorded = flags.recorded(run.flags.read_text()) if resumes else {}
     values = flags.defaults | preset(recorded | given) | recorded | given
     if resumes:
         before = flags.defaults | recorded
@@ -76,15 +79,15 @@ def run_steps(
     trainer: loop.Trainer,
     policy: Policy,
     replicas: MeshReplicas,
-    rules: Rules | None,
+    setup: Setup | None,
 ) -> dict[str, Any]:
     """Trains up to `--steps`, and returns the last step's metrics."""
     options, evaluator = build(loop.RunOptions, values), None
     if options.eval_every:
-        if not rules:
+        if not setup:
             raise UsageError("--eval_every needs an --env.")
-        tasks, engine = build(TaskOptions, values).evaluation_tasks(), build(EngineOptions, values)
-        greedy = Sampling(temperature=0)
+        (env, tasks), engine = setup.evaluation(), build(EngineOptions, values)
+        rules, greedy = setup.rules(env, policy), Sampling(temperature=0)
         evaluator = Evaluator(
             policy.config, values["dtype"], replicas, rules, tasks, greedy, engine
         )
@@ -94,12 +97,15 @@ def run_steps(
         )
     with contextlib.ExitStack() as held:
         _begin(run, flags.command, values, held)
+        if (report := setup.report if setup else {}) and hosts.is_first():
+            with run.writing():
+                run.describe_data(report)
         done = max(run.saved_steps(), default=0)
         with progress(flags.command, options.steps, done) as advance:
             for record in loop.train(trainer, policy, replicas, run, options, evaluator):
                 advance(record)
         last = {"step": run.saved_steps()[-1], "run_dir": str(run.path)}
-        return last | next(iter(run.read_metrics()[-1:]), {})
+        return last | report | next(iter(run.read_metrics()[-1:]), {})
 
 
 def _begin(run: RunFolder, command: str, values: Values, held: contextlib.ExitStack) -> None:
@@ -127,3 +133,7 @@ def _absolute(names: str) -> str:
     """Makes those of comma-separated names absolute that are files, so a run resumes anywhere."""
     paths = [(name, Path(name.strip()).expanduser()) for name in names.split(",")]
     return ",".join(str(path.resolve()) if name and path.exists() else name for name, path in paths)
+
+
+def _absolute_code(references: str) -> str:
+    return re.sub(r"[^,]+\.py(?=:)", lambda file: _absolute(file[0]), references)

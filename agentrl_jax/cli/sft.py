@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentrl_jax.cli import resumable
+from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
+from agentrl_jax.cli.environments import EnvOptions
 from agentrl_jax.cli.flags import Flags, build
 from agentrl_jax.cli.model import ModelOptions
-from agentrl_jax.cli.tasks import TaskOptions
 from agentrl_jax.data.conversations import Conversation, parse_conversation
+from agentrl_jax.data.order import shuffled
 from agentrl_jax.data.records import read_records
-from agentrl_jax.data.tasks import shuffled
 from agentrl_jax.envs.demonstrations import Span, conversation_spans, demonstrate
-from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.envs.rules import Limits
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import MeshReplicas
@@ -31,7 +32,7 @@ class SftOptions(Options):
 
 FLAGS = Flags(
     "sft",
-    *(ModelOptions, TaskOptions, RunOptions, SftOptions, UpdateOptions, Limits, EngineOptions),
+    *(ModelOptions, *task_flags.GROUPS, RunOptions, SftOptions, UpdateOptions, EngineOptions),
     DeviceOptions,
     learning_rate=2e-5,
 )
@@ -40,26 +41,33 @@ FLAGS = Flags(
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """With `--env`, the environment scripts the examples. Without, the data are conversations."""
     values, folder = resumable.resolve(FLAGS, arguments)
-    task, limits = build(TaskOptions, values), build(Limits, values)
+    setup = task_flags.Setup(values) if build(EnvOptions, values).name else None
+    limits = build(Limits, values)
     seed, batch_size = build(RunOptions, values).seed, build(SftOptions, values).prompts_per_step
     update, replicas = build(UpdateOptions, values), MeshReplicas.parse(values["mesh"])
-    if task.env:
-        tasks, env = task.training_tasks(seed), task.environment()
+    if setup:
+        env, tasks = setup.training(seed)
+        if not env.demonstrate:
+            raise UsageError(
+                "This environment scripts no demonstrations. Give it a `demonstrate` function, "
+                "or train on conversations, without --env and --tools."
+            )
     else:
-        conversations = _conversations(task, seed)
+        conversations = _conversations(build(task_flags.DataOptions, values), seed)
     policy = resumable.starting_policy(values, folder)
     context = policy.config.max_position_embeddings
-    rules = Rules(env, policy.chat, limits, context) if task.env else None
+    rules = setup.rules(env, policy) if setup else None
+    chat = task_flags.with_template_arguments(policy.chat, values)
 
     def example(position: int) -> list[Span] | None:
         if rules:
             return demonstrate(rules, tasks(position), random.Random(f"{seed}/{position}"))
-        spans = conversation_spans(policy.chat, conversations(position))
+        spans = conversation_spans(chat, conversations(position))
         prompt, total = len(spans[0].tokens), sum(len(span.tokens) for span in spans)
         fits = prompt <= limits.max_prompt_tokens and total - prompt <= limits.max_response_tokens
         return spans if fits and total <= context else None
 
-    width = min(limits.max_response_tokens, context)
+    width = rules.longest_response if rules else min(limits.max_response_tokens, context)
     trainer = Supervise(
         policy.config,
         values["dtype"],
@@ -69,11 +77,11 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         batch_size=batch_size,
         width=width,
     )
-    return resumable.run_steps(FLAGS, values, folder, trainer, policy, replicas, rules)
+    return resumable.run_steps(FLAGS, values, folder, trainer, policy, replicas, setup)
 
 
-def _conversations(task: TaskOptions, seed: int) -> Callable[[int], Conversation]:
-    records = list(read_records(task.train_data))[: task.limit] if task.train_data else []
+def _conversations(data: task_flags.DataOptions, seed: int) -> Callable[[int], Conversation]:
+    records = list(read_records(data.train_data))[: data.limit] if data.train_data else []
     if not records or "messages" not in records[0].fields:
         raise UsageError(
             'Pass --env to train on its demonstrations, or --train_data with "messages" per record.'

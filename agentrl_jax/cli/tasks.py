@@ -1,67 +1,120 @@
-"""The flags that choose an environment and its tasks."""
+"""The flags that choose tasks, and the environment in which they are played."""
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from agentrl_jax.data.documents import read_documents
-from agentrl_jax.data.tasks import Task, read_tasks, shuffled, spread
-from agentrl_jax.envs.bm25 import Bm25
+from agentrl_jax.cli import environments
+from agentrl_jax.cli.flags import Flags, Values, build
+from agentrl_jax.cli.imports import json_object
+from agentrl_jax.data.order import shuffled, spread
+from agentrl_jax.data.tasks import ColumnOptions, Task, overlap, read_tasks
 from agentrl_jax.envs.environment import Environment
-from agentrl_jax.envs.lookup import LookupEnv, lookup_task
-from agentrl_jax.envs.search import SearchEnv
-from agentrl_jax.errors import UsageError
+from agentrl_jax.envs.rules import Limits, Rules
+from agentrl_jax.errors import UsageError, blamed
 from agentrl_jax.options import Options, option
-from agentrl_jax.text.protocols import JsonProtocol, TagProtocol, ToolProtocol
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.text.chat import Chat
 
-_LOOKUP_EVAL_TASKS = 512
+if TYPE_CHECKING:  # `inspect` reads a file without loading JAX.
+    from agentrl_jax.training.policy import Policy
+
+_log = logging.getLogger(__name__)
+_GENERATED_EVAL_TASKS = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class TaskOptions(Options):
-    env: str | None = option(None, "The environment.", choices=["lookup", "search"])
-    train_data: str | None = option(None, "Comma-separated JSON, JSON Lines or Parquet files.")
+class DataOptions(Options):
+    train_data: str | None = option(None, "Comma-separated files, or tfds:NAME/SPLIT.")
     eval_data: str | None = option(None, "The same, for evaluation.")
     limit: int | None = option(None, "Use this many tasks, spread over the sources.", low=1)
-    corpus: str | None = option(None, "Comma-separated files of documents, for BM25 search.")
-    search_results: int = option(3, "Pages shown per search.", low=1)
-    protocol: str = option("tags", "How `search` is called.", choices=["tags", "json"])
 
-    def environment(self) -> Environment:
-        if self._is_generated():
-            return LookupEnv()
-        if not self.corpus:
-            raise UsageError("--env=search needs documents to search: pass --corpus=FILE.")
-        protocol: ToolProtocol = TagProtocol({"search": "query"})
-        if self.protocol == "json":
-            protocol = JsonProtocol()
-        return SearchEnv(Bm25(read_documents(self.corpus)).search, protocol, self.search_results)
 
-    def training_tasks(self, seed: int) -> Callable[[int], Task]:
-        """An endless stream."""
-        if not self._is_generated():
-            return shuffled(self._read("train_data"), seed)
-        return lambda i: lookup_task(f"train/{seed}/{i % self.limit if self.limit else i}")
+GROUPS = (DataOptions, ColumnOptions, *environments.GROUPS, Limits)
 
-    def evaluation_tasks(self) -> list[Task]:
-        if not self._is_generated():
-            return self._read("eval_data")
-        return [lookup_task(f"eval/{i}") for i in range(self.limit or _LOOKUP_EVAL_TASKS)]
 
-    def _is_generated(self) -> bool:
-        if not self.env:
-            raise UsageError("--env is required: lookup or search.")
-        for field in dataclasses.fields(self):
-            unused = self.env == "lookup" and field.name not in ("env", "limit")
-            if unused and getattr(self, field.name) != field.default:
-                raise UsageError(f"--env=lookup generates its own world. Remove --{field.name}.")
-        return self.env == "lookup"
+class Setup:
+    """A command's tasks and environment.
 
-    def _read(self, flag: str) -> list[Task]:
-        if not (paths := getattr(self, flag)):
-            raise UsageError(f"--env={self.env} needs questions: pass --{flag}=FILE.")
-        tasks = spread(read_tasks(paths), self.limit)
-        if blank := [task.question for task in tasks if not task.answers]:
-            raise UsageError(
-                f"--{flag}: {len(blank)} questions have no answer, such as {blank[0]!r}."
-            )
-        return tasks
+    Attributes:
+      report: counts of what the files that were read hold, and of what was left out.
+    """
+
+    def __init__(self, values: Values):
+        self._data, self._columns = build(DataOptions, values), build(ColumnOptions, values)
+        self._limits, self._environments = build(Limits, values), environments.Environments(values)
+        self._values = values
+        self._read = functools.cache(lambda names: read_tasks(names, self._columns))
+        self.report: dict[str, int] = {}
+
+    def training(self, seed: int) -> tuple[Environment, Callable[[int], Task]]:
+        """With an endless stream of tasks."""
+        env, tasks = self._split("train_data")
+        if tasks:
+            return env, shuffled(tasks, seed)
+        limit = self._data.limit
+        return env, lambda i: _generated(env, f"train/{seed}/{i % limit if limit else i}")
+
+    def evaluation(self) -> tuple[Environment, list[Task]]:
+        env, tasks = self._split("eval_data")
+        if not tasks:
+            count = self._data.limit or _GENERATED_EVAL_TASKS
+            return env, [_generated(env, f"eval/{i}") for i in range(count)]
+        if self._data.train_data:
+            self.report["overlap"] = len(both := overlap(self._read(self._data.train_data), tasks))
+            if both:
+                message = "%d of %d evaluation questions are also in --train_data, such as %.80r."
+                _log.warning(message, len(both), len(tasks), both[0].question)
+        return env, tasks
+
+    def rules(self, env: Environment, model: "Policy") -> Rules:
+        chat = with_template_arguments(model.chat, self._values)
+        return Rules(env, chat, self._limits, model.config.max_position_embeddings)
+
+    def _split(self, flag: str) -> tuple[Environment, list[Task]]:
+        """No tasks, if the environment is to generate them."""
+        name, files = self._environments.name, getattr(self._data, flag)
+        if files and name == "lookup":
+            raise UsageError(f"--env=lookup generates its own world. Remove --{flag}.")
+        if not files:
+            if name in ("search", "math") or not (env := self._environments.make([])).generate:
+                raise UsageError(f"--env={name} needs questions: pass --{flag}=FILE.")
+            return env, []
+        env = self._environments.make(tasks := self._read(files))
+        blank = [task for task in tasks if not (task.answers or env.world)]
+        if len(blank) == len(tasks) and not env.reward:
+            raise UsageError(f"--{flag} has no answers. Pass --answer_column or --reward.")
+        if 0 < len(blank) < len(tasks):
+            fate = "Only the reward scores them" if env.reward else "They are left out"
+            message = "--%s: %d of %d questions have no answer, such as %.80r. %s."
+            _log.warning(message, flag, len(blank), len(tasks), blank[0].question, fate)
+        if blank and not env.reward:
+            tasks = [task for task in tasks if task.answers]
+        tasks, prefix = spread(tasks, self._data.limit), flag.removesuffix("data")
+        self.report |= {f"{prefix}tasks": len(tasks), f"{prefix}blank_answers": len(blank)}
+        return env, tasks
+
+
+def with_template_arguments(chat: Chat, values: Values) -> Chat:
+    return chat.with_arguments(json_object(values["chat_template_args"], "chat_template_args"))
+
+
+def with_recorded_task(flags: Flags, given: Values) -> Values:
+    """Unless an environment is named, a run folder as `--model` brings its own task flags."""
+    run = given.get("model") and RunFolder(given["model"])
+    if not run or any(given.get(name) for name in ("env", "tools", "mcp")) or not run.command():
+        return flags.defaults | given
+    names = {field.name for group in GROUPS for field in dataclasses.fields(group)}
+    recorded = flags.recorded(run.flags.read_text(), names - {"limit", "train_data", "unsafe_code"})
+    _log.info("The environment and its limits are those in %s.", run.flags)
+    return flags.defaults | recorded | given
+
+
+def _generated(env: Environment, name: str) -> Task:
+    assert env.generate
+    with blamed("The environment's `generate`"):
+        if not isinstance(task := env.generate(name), Task):
+            raise TypeError(f"it must return a Task, not {task!r:.60}")
+    return task

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.cli import resumable
+from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build
 from agentrl_jax.cli.model import ModelOptions
-from agentrl_jax.cli.tasks import TaskOptions
-from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.envs.environment import check_branching
 from agentrl_jax.methods.method import PRESETS, MethodOptions
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
@@ -18,21 +18,23 @@ from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
 from agentrl_jax.training.updater import UpdateOptions
 
 GROUPS = (
-    *(ModelOptions, TaskOptions, RunOptions, BatchOptions, MethodOptions),
-    *(UpdateOptions, Limits, Sampling, EngineOptions, DeviceOptions),
+    *(ModelOptions, *task_flags.GROUPS, RunOptions, BatchOptions, MethodOptions),
+    *(UpdateOptions, Sampling, EngineOptions, DeviceOptions),
 )
 FLAGS = Flags("train", *GROUPS)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values, folder = resumable.resolve(FLAGS, arguments, preset)
-    settings, task = read_settings(values), build(TaskOptions, values)
-    limits, replicas = build(Limits, values), MeshReplicas.parse(values["mesh"])
-    tasks, env = task.training_tasks(settings.seed), task.environment()
+    settings, replicas = read_settings(values), MeshReplicas.parse(values["mesh"])
+    env, tasks = (setup := task_flags.Setup(values)).training(settings.seed)
+    if settings.method.growth.rounds:
+        check_branching(env)
     policy = resumable.starting_policy(values, folder)
-    rules = Rules(env, policy.chat, limits, policy.config.max_position_embeddings)
+    rules = setup.rules(env, policy)
+    rules.fits(tasks(0))  # A world or template that fails does so before the run is begun.
     trainer = Reinforce(policy.config, values["dtype"], replicas, rules, tasks, settings)
-    return resumable.run_steps(FLAGS, values, folder, trainer, policy, replicas, rules)
+    return resumable.run_steps(FLAGS, values, folder, trainer, policy, replicas, setup)
 
 
 def preset(values: Values) -> Values:

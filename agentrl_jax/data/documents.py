@@ -1,10 +1,12 @@
-"""The pages of a corpus."""
+"""The pages of a corpus, and those that a task carries."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from agentrl_jax.data.records import Record, read_records
 from agentrl_jax.errors import UsageError
+
+TEXT_COLUMNS = ("text", "contents", "paragraph_text", "passage", "content")
 
 
 class Document(NamedTuple):
@@ -12,24 +14,62 @@ class Document(NamedTuple):
     text: str
 
 
-def read_documents(paths: str) -> list[Document]:
-    """Reads comma-separated files, dropping exact repeats.
+def read_documents(names: str) -> list[Document]:
+    """Reads comma-separated files, dropping exact repeats."""
+    records = read_records(names, (*TEXT_COLUMNS, "title"))
+    return list(dict.fromkeys(page for record in records for page in parse_documents(record)))
 
-    A record has `text` and maybe `title`; or `contents`, whose first line is the title; or it maps
-    titles to lists of sentences, as HotpotQA's corpus does.
+
+def parse_documents(record: Record) -> list[Document]:
+    """The pages of one record.
+
+    It has `text` and maybe `title`; or `contents`, whose first line is the title; or paragraphs, as
+    a task does; or it maps titles to lists of sentences, as HotpotQA's corpus does.
     """
-    return list(dict.fromkeys(page for record in read_records(paths) for page in _pages(record)))
-
-
-def _pages(record: Record) -> Iterator[Document]:
     fields = record.fields
-    if isinstance(fields.get("text"), str):
-        yield Document(str(fields.get("title") or ""), fields["text"])
-    elif isinstance(fields.get("contents"), str):
-        title, newline, text = fields["contents"].partition("\n")
-        yield Document(title.strip('"'), text) if newline else Document("", title)
-    else:
-        for title, sentences in fields.items():
-            if not isinstance(sentences, list) or not all(isinstance(s, str) for s in sentences):
-                raise UsageError(f'{record.place}: a document needs "text" or "contents".')
-            yield Document(title, "".join(sentences))
+    for name in TEXT_COLUMNS:
+        if isinstance(text := fields.get(name), str):
+            title, newline, body = text.partition("\n")
+            if name == "contents" and newline:
+                return [Document(title.removeprefix('"').removesuffix('"'), body)]
+            return [Document(str(fields.get("title") or ""), text)]
+    if pages := own_paragraphs(fields):
+        return pages
+    if fields and all(_is_text_list(sentences) for sentences in fields.values()):
+        return [Document(title, _joined(sentences)) for title, sentences in fields.items()]
+    raise UsageError(f'{record.place}: a document needs "text" or "contents".')
+
+
+def own_paragraphs(fields: Mapping[str, Any]) -> list[Document]:
+    """The pages in a task's `context` or `paragraphs`. Other layouts of those are no pages."""
+    metadata = fields.get("metadata")  # FlashRAG keeps a benchmark's own columns there.
+    for holder in (fields, metadata if isinstance(metadata, dict) else {}):
+        if value := holder.get("context") or holder.get("paragraphs"):
+            return list(_paragraphs(value, str(holder.get("title") or "")))
+    return []
+
+
+def _paragraphs(value: Any, title: str) -> Iterator[Document]:
+    match value:
+        case str():
+            yield Document(title, value)
+        case [str(own_title), list(sentences)] if _is_text_list(sentences):
+            yield Document(own_title, _joined(sentences))
+        case list():
+            for item in value:
+                yield from _paragraphs(item, title)
+        case {"title": list(titles)}:  # By column, as on the Hugging Face hub.
+            texts = value.get("sentences") or value.get("content") or ()
+            for pair in zip(titles, texts, strict=False):
+                yield from _paragraphs(list(pair), title)
+        case dict():
+            texts = (value[name] for name in (*TEXT_COLUMNS, "context") if value.get(name))
+            yield from _paragraphs(next(texts, None), str(value.get("title") or title))
+
+
+def _is_text_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _joined(sentences: list[str]) -> str:
+    return " ".join(sentence.strip() for sentence in sentences)

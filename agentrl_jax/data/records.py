@@ -1,65 +1,160 @@
-"""Reading JSON, JSON Lines and Parquet files as records that know where they came from."""
+"""Reading files as records that know where they came from. The content tells the format."""
 
+import functools
+import gzip
 import json
-from collections.abc import Iterator
+import os
+import zlib
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentrl_jax.data.tables import column_key, table_rows
+from agentrl_jax.data.tfds import PREFIX, tfds_rows
 from agentrl_jax.errors import UsageError
+
+LARGEST_FILE = 2**30  # In bytes, unpacked. Files are read into memory.
+_LIST_KEYS = ("data", "rows", "records", "items", "examples", "questions", "documents")
+Rows = list[tuple[str, Any]]  # Each with its place in the file.
+
+
+class Columns(Mapping[str, Any]):
+    """A record's values. A name matches whatever its case, and with `_` for a space."""
+
+    def __init__(self, values: Mapping[str, Any]):
+        self._values, self._names = values, _by_key(tuple(values))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[
+            name if name in self._values else self._names.get(column_key(name), name)
+        ]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+@functools.lru_cache(maxsize=64)  # The records of a file share theirs.
+def _by_key(names: tuple[str, ...]) -> dict[str, str]:
+    return {column_key(name): name for name in names}
 
 
 class Record(NamedTuple):
-    """One row of a file. `place` names the file and the line or row, for messages."""
+    """One row. `source` is the file's bare name, and `place` its path and line, for messages."""
 
-    fields: dict[str, Any]
-    path: Path
+    fields: Columns
+    source: str
     place: str
 
 
-def read_records(paths: str) -> Iterator[Record]:
-    """The records of comma-separated files. A file that holds one JSON object is one record."""
-    for name in paths.split(","):
-        path = Path(name.strip()).expanduser()
-        if not path.is_file():
-            raise UsageError(f"There is no file at {name.strip()!r}.")
-        rows = _parquet_rows(path) if path.suffix == ".parquet" else _json_rows(path)
+def read_records(names: str, headers: Collection[str] = ()) -> Iterator[Record]:
+    """The records of comma-separated files or `tfds:` sources.
+
+    Args:
+      names: JSON, JSON Lines, Parquet, CSV or TSV, each maybe gzipped.
+      headers: column names by which a table's header is recognised.
+    """
+    for name in [names] if os.path.isfile(names) else map(str.strip, names.split(",")):
+        if name.startswith(PREFIX):
+            source, rows = name.removeprefix(PREFIX).rpartition("/")[0], tfds_rows(name)
+        else:
+            path = Path(name).expanduser()
+            source, rows = Path(path.name.removesuffix(".gz")).stem, _file_rows(path, headers)
         if not rows:
-            raise UsageError(f"{path} holds no records.")
+            raise UsageError(f"{name} holds no records.")
         for where, row in rows:
-            if not isinstance(row, dict):
-                raise UsageError(f"{path}, {where}: expected an object, not {str(row)[:40]!r}.")
-            yield Record(row, path, f"{path}, {where}")
+            yield as_record(row, source, f"{name}, {where}")
 
 
-def _parquet_rows(path: Path) -> list[tuple[str, Any]]:
+def as_record(row: Any, source: str, place: str) -> Record:
+    if not isinstance(row, dict):
+        raise UsageError(f"{place}: expected an object, not {str(row)[:40]!r}.")
+    return Record(Columns(row), source, place)
+
+
+def parse_json_line(line: str | bytes, place: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{place}: not JSON ({getattr(error, 'msg', error)}).") from None
+
+
+def _file_rows(path: Path, headers: Collection[str]) -> Rows:
+    data = _read_bytes(path)
+    if data.startswith(b"PAR1"):
+        return _parquet_rows(data, path)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{path} is a spreadsheet or an archive. Save it as CSV in UTF-8.")
+    try:
+        text = data.decode(json.detect_encoding(data))  # By the byte-order mark; else UTF-8.
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    if not text.strip():
+        return []
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if "json" in suffix or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"):
+        return _json_rows(text, path)
+    return table_rows(text, str(path), headers)
+
+
+def _read_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise UsageError(f"There is no file at {str(path)!r}.")
+    _check_size(path.stat().st_size, path)
+    try:
+        with path.open("rb") as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            data = gzip.GzipFile(fileobj=file).read(LARGEST_FILE + 1) if packed else file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from None
+    _check_size(len(data), path)
+    return data
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > LARGEST_FILE:
+        raise UsageError(f"{path} holds over {LARGEST_FILE / 2**30:g} GiB. Split it into files.")
+
+
+def _parquet_rows(data: bytes, path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        _check_size(sum(group.total_byte_size for group in groups), path)
+        return [(f"row {n}", row) for n, row in enumerate(file.read().to_pylist(), 1)]
     except (pyarrow.ArrowException, OSError) as error:
         raise UsageError(f"Cannot read {path} as Parquet: {error}") from error
-    return [(f"row {n}", row) for n, row in enumerate(rows, 1)]
 
 
-def _json_rows(path: Path) -> list[tuple[str, Any]]:
-    try:
-        text = path.read_text("utf-8-sig")
-    except (UnicodeDecodeError, OSError) as error:
-        raise UsageError(f"Cannot read {path} as JSON in UTF-8: {error}") from error
-    if not text.strip():
-        return []
+def _json_rows(text: str, path: Path) -> Rows:
     try:
         value = json.loads(text)
+    except RecursionError:
+        raise UsageError(f"{path}: its JSON is nested too deeply.") from None
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UsageError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
-    else:
-        rows = value if isinstance(value, list) else [value]
-        return [(f"record {n}", row) for n, row in enumerate(rows, 1)]
-    rows = []
-    for n, line in enumerate(text.split("\n"), 1):  # `splitlines` also splits inside strings.
-        try:
-            rows += [(f"line {n}", json.loads(line))] if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{path}, line {n}: not JSON ({error.msg}).") from None
-    return rows
+        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
+        return [
+            (f"line {n}", parse_json_line(line, f"{path}, line {n}"))
+            for n, line in lines
+            if line.strip()
+        ]
+    return [(f"record {n}", row) for n, row in enumerate(_unwrapped(value), 1)]
+
+
+def _unwrapped(value: Any) -> list[Any]:
+    """The records of an array, of an object such as SQuAD's {"data": [...]}, or the one record."""
+    if isinstance(value, dict) and "question" not in value:
+        for key in _LIST_KEYS:
+            if isinstance(rows := value.get(key), list) and all(isinstance(r, dict) for r in rows):
+                return rows
+    return value if isinstance(value, list) else [value]

@@ -1,1 +1,11 @@
-"""Environments, the rules of an episode, the tool executor and rewards. No JAX."""
+"""Tools, environments and rewards, and the rules by which an episode is played. No JAX."""
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.builtin.gym import GymWorld
+from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.episode import Episode
+from agentrl_jax.envs.judge import Judge
+from agentrl_jax.envs.tools import tool
+from agentrl_jax.envs.worlds import Step, World
+
+__all__ = ["Environment", "Episode", "GymWorld", "Judge", "Move", "Step", "Task", "World", "tool"]

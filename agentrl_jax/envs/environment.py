@@ -1,47 +1,97 @@
-"""What a task domain provides. The rules that all domains share are in `episode`."""
+"""An environment is a value: its tools or world, its prompt and its reward."""
 
+import dataclasses
+import functools
 import random
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.reward import Score
-from agentrl_jax.text.chat import Message
-from agentrl_jax.text.protocols import ToolCall, ToolProtocol
+from agentrl_jax.envs.episode import Episode
+from agentrl_jax.envs.reward import same_answer
+from agentrl_jax.envs.tools import Tool, as_tool
+from agentrl_jax.envs.worlds import ACTION, FORKS, World
+from agentrl_jax.errors import UsageError
+from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 
-Tool = Callable[..., str]
-Function = TypeVar("Function", bound=Tool)
+# Each protocol, and the answer format that goes with it.
+PROTOCOLS = {"tags": "paper", "search_r1": "answer_tag", "json": "boxed"}
 
 
-def pure(tool: Function) -> Function:
-    """Declares that a tool has no effects, and answers equal arguments alike within one task.
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """One turn of a demonstration: a thought, then a call of `tool` or the final `answer`."""
 
-    Each tree then runs it once for each set of arguments.
+    tool: str | None = None
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    thought: str = ""
+    answer: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Environment:
+    """Tools, worlds, `same_answer` and `reward` may be async, and run many at once.
+
+    Attributes:
+      tools: typed functions with docstrings.
+      reward: `reward(task, episode)` returns a float or named floats. Unset: exact match, or the
+        sum of a world's rewards.
+      same_answer: `same_answer(answer, gold)` decides exact match. None: as in the AT²PO paper.
+      system_prompt: None explains the tools and the answer format; "" sends no system message.
+      instruction: the user message, with `{question}` in it or else the question after it.
+      protocol: how tools are called: "tags", "search_r1" or "json".
+      answer_format: "paper", "answer_tag", "boxed" or "plain". Unset: by the protocol.
+      world: makes a `World`, on which the policy acts through the tool `action`.
+      fork: how a branch gets its world: by "copy", by "replay" of its actions after a seeded reset,
+        or None if actions have side effects.
+      context: if set, every turn after the first starts afresh, with `context(task, episode)` in
+        the place of the question.
+      generate: makes the task with a given name, so that no data files are needed.
+      demonstrate: `demonstrate(task, rng)` scripts the moves that `agentrl sft` trains on.
     """
-    tool.pure = True  # type: ignore[attr-defined]
-    return tool
+
+    tools: Sequence[Callable[..., Any] | Tool] = ()
+    reward: Callable[[Task, Episode], Any] | None = None
+    same_answer: Callable[[str, str], Any] | None = same_answer
+    system_prompt: str | None = None
+    instruction: str = ""
+    protocol: str = "tags"
+    answer_format: str | None = None
+    world: Callable[[], World] | None = None
+    fork: str | None = "copy"
+    context: Callable[[Task, Episode], str] | None = None
+    generate: Callable[[str], Task] | None = None
+    demonstrate: Callable[[Task, random.Random], Iterable[Move]] | None = None
+
+    def __post_init__(self) -> None:
+        choices = {"protocol": PROTOCOLS, "answer_format": (*ANSWER_FORMATS, None), "fork": FORKS}
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise UsageError(f"An environment's {name} is {value!r}; use one of {[*allowed]}.")
+        for name in ("reward", "same_answer", "world", "context", "generate", "demonstrate"):
+            if not ((value := getattr(self, name)) is None or callable(value)):
+                raise UsageError(f"An environment's {name} must be callable, not {value!r:.80}.")
+        if not isinstance(self.tools, list | tuple):
+            raise UsageError("An environment's tools must be a list.")
+        names = [tool.schema.name for tool in self._tools] + [ACTION] * bool(self.world)
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise UsageError(f"Two tools are called {twice!r}. Rename one.")
+
+    @functools.cached_property
+    def _tools(self) -> list[Tool]:
+        return [as_tool(function) for function in self.tools]
 
 
-class ScriptedTurn(NamedTuple):
-    """Some text, then a call. The last turn of a script makes none."""
-
-    text: str
-    call: ToolCall | None = None
+def tools_of(env: Environment) -> dict[str, Tool]:
+    return {tool.schema.name: tool for tool in env._tools}
 
 
-class Environment(Protocol):
-    """Tools and `score` run on the executor's threads, many at once."""
-
-    protocol: ToolProtocol
-
-    def messages(self, task: Task) -> list[Message]:
-        """The prompt."""
-
-    def tools(self, task: Task) -> Mapping[str, Tool]:
-        """The tools by name."""
-
-    def score(self, task: Task, response: str, *, training: bool) -> Score:
-        """Scores what the policy wrote. Observations appear in `response` without their bodies."""
-
-    def script(self, task: Task, rng: random.Random) -> list[ScriptedTurn]:
-        """A demonstration, for the supervised warm start."""
+def check_branching(env: Environment) -> None:
+    """A branch continues from a past turn, but what a side effect did since stays done."""
+    culprits = [f"The tool {name}" for name, tool in tools_of(env).items() if tool.side_effects]
+    if culprits := culprits + ["The world"] * bool(env.world and not env.fork):
+        raise UsageError(
+            f"{culprits[0]} has side effects, so a tree cannot branch after it. "
+            "Use a chain method, such as --method=grpo, or set --rounds=0."
+        )

@@ -1,7 +1,8 @@
 """Runs tools and scorers on host threads, concurrently and under a deadline.
 
 Python cannot stop a thread, so a call that misses its deadline is abandoned and its worker is
-replaced. Workers are daemons, unlike those of `concurrent.futures`, so the process can still exit.
+replaced; a coroutine is also cancelled. Workers are daemons, unlike those of `concurrent.futures`,
+so the process can still exit.
 """
 
 import dataclasses
@@ -12,6 +13,9 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
+
+from agentrl_jax.envs.waiting import DEADLINE, Deadline
+from agentrl_jax.errors import Halt
 
 _log = logging.getLogger(__name__)
 _MOST_WARNINGS = 5  # Per executor. The metrics count every failure.
@@ -52,7 +56,7 @@ class _Group:
 class _Call:
     group: _Group
     index: int
-    deadline: float = math.inf
+    deadline: Deadline = dataclasses.field(default_factory=Deadline)
     memo: Memo | None = None  # Set if its outcome goes there.
 
 
@@ -75,6 +79,9 @@ class Executor:
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
+        with self._lock:
+            for call in self._running:
+                call.deadline.at = -math.inf
         for _worker in range(self._workers):
             self._todo.put(None)
 
@@ -100,7 +107,11 @@ class Executor:
         self._hire()
 
     def collect(self, *, wait: bool) -> list[tuple[Any, list[Outcome]]]:
-        """The groups that have finished. With `wait`, at least one, if any is pending."""
+        """The groups that have finished. With `wait`, at least one, if any is pending.
+
+        Raises:
+          Halt: if a job did.
+        """
         finished: list[tuple[Any, list[Outcome]]] = []
         while self.pending:
             try:
@@ -113,6 +124,8 @@ class Executor:
                     if wait and not finished:
                         continue
                     break
+            if isinstance(outcome.value, Halt):
+                raise outcome.value
             group = call.group
             group.outcomes[call.index] = outcome
             self._open_calls -= 1
@@ -147,28 +160,30 @@ class Executor:
 
     def _abandon_late_calls(self) -> float:
         """Returns the seconds until another call can be late."""
-        now = time.monotonic()
         with self._lock:
-            late = {call for call in self._running if call.deadline <= now}
+            left = {call: call.deadline.seconds_left() for call in self._running}
+            late = {call for call, seconds in left.items() if seconds <= 0}
             self._running -= late
-            soonest = min((call.deadline for call in self._running), default=now + self._timeout)
         for call in late:
             self._done.put((call, self._late))
         self._workers -= len(late)
         self._hire()
-        return soonest - now
+        return min((left[call] for call in left.keys() - late), default=self._timeout)
 
     def _work(self) -> None:
         while (call := self._todo.get()) and not self._closed:
             with self._lock:
-                call.deadline = time.monotonic() + self._timeout
+                call.deadline.at = time.monotonic() + self._timeout
                 self._running.add(call)
+            DEADLINE.set(call.deadline)
             try:
                 outcome = Outcome(call.group.jobs[call.index].function())
+            except Halt as halt:
+                outcome = Outcome(halt)
             except BaseException as error:  # Even `sys.exit` in a tool fails only that call.
                 outcome = Outcome(error=f"{type(error).__name__}: {error}"[:200])
             with self._lock:
                 if call not in self._running:
                     return
                 self._running.remove(call)
-            self._done.put((call, outcome if time.monotonic() < call.deadline else self._late))
+            self._done.put((call, outcome if call.deadline.seconds_left() > 0 else self._late))

@@ -2,39 +2,48 @@
 
 import collections
 import dataclasses
+import decimal
 import re
 import string
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
+_NUMBER = re.compile(r"[$€£]? ?([-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)) ?%?\.?")
 _VERDICTS = {"yes", "no", "noanswer"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """What an episode earned. Without `well_formed`, the reward is −1 and there is no answer."""
+    """What an episode earned. `em` and `f1` are NaN for a task without answers."""
 
     reward: float
     em: float = 0.0
     f1: float = 0.0
     answer: str = ""
     well_formed: bool = True
+    parts: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
 def score_response(
-    response: str, gold: Sequence[str], *, check_format: bool = True, multi_tool_bonus: bool = False
+    response: str,
+    answer: str | None,
+    gold: Sequence[str],
+    *,
+    check_format: bool = True,
+    multi_tool_bonus: bool = False,
 ) -> Score:
     """−1 for a malformed response, else exact match (but 0 if the answer has no word in a gold).
 
     Args:
       response: everything after the prompt.
+      answer: as read from it, if there is one.
       gold: the accepted answers.
-      check_format: False, as in evaluation, asks only that an answer can be extracted.
+      check_format: whether the response must also pass `has_format`.
       multi_tool_bonus: pay F1 + 0.1 for a partly right answer that used both search and Python.
         The authors' code always does, which lets a partial match beat an exact one.
     """
-    answer = extract_answer(response)
     if answer is None or (check_format and not has_format(response)):
         return Score(-1.0, well_formed=False)
     guess, golds = normalize(answer), [normalize(text) for text in gold]
@@ -56,25 +65,24 @@ def has_format(response: str) -> bool:
     )
 
 
-def extract_answer(response: str) -> str | None:
-    """The last boxed text within the first pair of answer tags."""
-    answer, closing, _ = response.partition("<answer>")[2].partition("</answer>")
-    answer = answer.strip()
-    if not closing or "\\boxed" not in answer:
-        return None
-    if "\\boxed " in answer:
-        return answer.rpartition("\\boxed ")[2].partition("$")[0]
-    box, depth = answer.rpartition("\\boxed")[2], 0
-    for i, character in enumerate(box if box.startswith("{") else ""):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return box[1:i]
-    return None
-
-
 def normalize(text: str) -> str:
     """Lower case, without ASCII punctuation, articles or extra white space."""
     return " ".join(_ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split())
+
+
+def same_answer(answer: str, gold: str) -> bool:
+    """Exact match for any task. Unlike `normalize`, it tells −5 from 5, and 3.5 from 35."""
+    answer, gold = (unicodedata.normalize("NFKC", text).casefold() for text in (answer, gold))
+    if None not in (numbers := [_number(answer), _number(gold)]):
+        return numbers[0] == numbers[1]
+    bare = ["".join(c for c in t if unicodedata.category(c)[0] != "P") for t in (answer, gold)]
+    words = [normalize(text) or text.strip() for text in bare]
+    return words[0] == words[1] if all(words) else answer.strip() == gold.strip()
+
+
+def _number(text: str) -> decimal.Decimal | None:
+    found = _NUMBER.fullmatch(text.strip().replace("−", "-"))
+    return decimal.Decimal(found[1].replace(",", "")) if found else None
 
 
 def _calls_are_answered(response: str, tag: str) -> bool:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.paged_attention import PAGE
 from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse

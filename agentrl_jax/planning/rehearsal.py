@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax import sharding
 from agentrl_jax.envs.demonstrations import Span
-from agentrl_jax.envs.episode import Limits, Rules
+from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.hardware import Chip
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import PREFILL_SIZES, step_key

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from agentrl_jax.envs.episode import Rules
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models.config import ModelConfig

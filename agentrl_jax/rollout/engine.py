@@ -1,7 +1,6 @@
 """The host loop that grows trees. It is the only impure part of a rollout."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import heapq
@@ -13,8 +12,9 @@ import numpy as np
 
 from agentrl_jax import hosts, preemption
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import Rules
 from agentrl_jax.envs.executor import Executor
+from agentrl_jax.envs.rules import Rules
+from agentrl_jax.errors import Halt
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
@@ -101,23 +101,25 @@ class Engine:
           on_tree: called whenever this host finishes a tree.
 
         Raises:
-          Preempted: on every host, if one was told to stop.
+          Preempted, Halt: on every host, if one was told to stop or cannot go on.
         """
-        options, own, share = self.options, {i: tasks[i] for i in hosts.own_share(len(tasks))}, None
+        options, own = self.options, {i: tasks[i] for i in hosts.own_share(len(tasks))}
+        share: tuple[dict[int, Rollout], collections.Counter[str]] | BaseException
         self.sampler.load(params)
         try:
             with (
                 Executor(workers=options.tool_workers, timeout=options.tool_timeout) as executor,
-                contextlib.suppress(preemption.Preempted),
                 preemption.interruptible(),
             ):
                 share = _Loop(self, executor, own, key, training, on_tree).run()
+        except (preemption.Preempted, Halt) as stop:
+            share = stop
         finally:
             self.sampler.unload()
         rollouts, counts = dict[int, Rollout](), collections.Counter[str]()
         for part in hosts.exchange(share):
-            if part is None:
-                raise preemption.Preempted
+            if isinstance(part, BaseException):
+                raise part
             rollouts, counts = rollouts | part[0], counts + part[1]
         return [rollouts[i] for i in range(len(tasks))], counts
 
@@ -216,7 +218,7 @@ class _Loop:
     def take_outcomes(self, *, wait: bool) -> None:
         while True:
             for (tree, turn), outcomes in self.executor.collect(wait=wait):
-                scored = turn.episode.end is not None
+                scored = turn.state.episode.end is not None
                 tree.add_outcomes(turn, outcomes)
                 for pool in self.pools:
                     if scored and tree in pool.trees:

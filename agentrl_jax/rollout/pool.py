@@ -100,7 +100,7 @@ class Pool:
     def _sampling(self) -> list[tuple[GrowingTree, Turn]]:
         def progress(pair: tuple[GrowingTree, Turn]) -> tuple[int, ...]:
             tree, turn = pair
-            return -tree.rounds_left, turn.episode.calls, tree.number, turn.id
+            return -tree.rounds_left, turn.state.episode.calls, tree.number, turn.id
 
         pairs = ((tree, turn) for tree in self.trees for turn in tree.open.values() if turn.budget)
         return sorted(pairs, key=progress)

@@ -65,6 +65,9 @@ class RunFolder:
         write_whole(self._manifest, json.dumps(manifest) + "\n")
         write_whole(self.flags, flags)
 
+    def describe_data(self, counts: Mapping[str, int]) -> None:
+        write_whole(self.path / "data.json", to_json(counts) + "\n")
+
     def write_failure(self, reason: str) -> UsageError:
         kept = ""
         with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """A model's chat template and stop tokens."""
 
 import datetime
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 from agentrl_jax.errors import UsageError
 from agentrl_jax.text.tokenizer import Tokenizer, load_tokenizer, special_pattern
 
-Message = Mapping[str, str]  # With the keys "role" and "content".
+Message = Mapping[str, Any]  # With the keys "role" and "content".
 # The files of a Hugging Face folder that describe its text side.
 TEXT_FILES = (
     "added_tokens.json",
@@ -24,6 +25,7 @@ TEXT_FILES = (
 )
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
 _QUOTE, _REPLY = "\ufdd0", "\ufdd1"
+_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
 class Chat:
@@ -40,10 +42,10 @@ class Chat:
         tokenizer: Tokenizer,
         template: str,
         eos_ids: Sequence[int],
-        variables: Mapping[str, str] | None = None,
+        variables: Mapping[str, Any] | None = None,
     ):
         self.tokenizer = tokenizer
-        self._template = _compile(template)
+        self._source, self._template = template, _compile(template)
         self._variables = variables or {}
         self._special = special_pattern(tokenizer)
         closing = self._special.search(self._after_reply([]))
@@ -73,9 +75,18 @@ class Chat:
             eos_ids += [ids] if isinstance(ids, int) else ids or []
         return cls(tokenizer, template, eos_ids, variables)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "Chat":
+        """The same chat with more variables for its template, such as `enable_thinking`."""
+        for name in arguments:
+            if name in _OUR_VARIABLES or not re.search(rf"\b{re.escape(name)}\b", self._source):
+                raise UsageError(f"--chat_template_args: the model's template takes no {name!r}.")
+        return Chat(self.tokenizer, self._source, self.eos_ids, {**self._variables, **arguments})
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Mapping] = ()) -> list[int]:
         """The conversation so far, up to where the assistant's next message begins."""
-        return self._encode(self._render(self._quoted(messages), add_generation_prompt=True))
+        offered = {"tools": self._quoted(tools)} if tools else {}
+        text = self.render(self._quoted(messages), add_generation_prompt=True, **offered)
+        return self._encode(text)
 
     def follow_up(self, messages: Sequence[Message], *, closed: bool) -> list[int]:
         """What to append after a reply so that `messages` follow and the next reply can begin.
@@ -91,28 +102,30 @@ class Chat:
 
     def _after_reply(self, messages: Sequence[Message]) -> str:
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        text = self._render([*exchange, *messages], add_generation_prompt=bool(messages))
+        text = self.render([*exchange, *messages], add_generation_prompt=bool(messages))
         return text.partition(_REPLY)[2]
 
-    def _render(self, messages: Sequence[Message], **options: bool) -> str:
+    def render(self, messages: Sequence[Message], **options: Any) -> str:
+        """The template's text, in which a message could spell a special token."""
         try:
             return self._template.render(messages=messages, **self._variables, **options)
         except Exception as error:  # A template can fail as any Python expression can.
             raise UsageError(f"The chat template refused the messages: {error}") from error
 
-    def _quoted(self, messages: Sequence[Message]) -> list[Message]:
+    def _quoted(self, value: Any) -> Any:
         """Marks off the spellings of special tokens, for `_encode` to keep as text."""
-
-        def quote(text: str) -> str:
-            return self._special.sub(rf"{_QUOTE}\1{_QUOTE}", text.replace(_QUOTE, "\ufffd"))
-
-        return [{**message, "content": quote(message["content"])} for message in messages]
+        if isinstance(value, str):
+            return self._special.sub(rf"{_QUOTE}\1{_QUOTE}", value.replace(_QUOTE, "\ufffd"))
+        if isinstance(value, Mapping):
+            return {name: self._quoted(item) for name, item in value.items()}
+        return [self._quoted(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _encode(self, text: str) -> list[int]:
         parts = enumerate(text.split(_QUOTE))
         return [i for n, part in parts for i in self.tokenizer.encode(part, special=n % 2 == 0)]
 
 
+@functools.lru_cache(maxsize=8)
 def _compile(template: str) -> Any:
     """Compiles a template in Jinja's sandbox, with the helpers that transformers offers."""
     import jinja2.sandbox

@@ -2,12 +2,13 @@
 
 import collections
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import Rules
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models.config import ModelConfig
@@ -15,10 +16,9 @@ from agentrl_jax.models.decoder import Params
 from agentrl_jax.replicas import Replicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.sampling import Sampling
-from agentrl_jax.training.metrics import mean, rollout_metrics
+from agentrl_jax.training.metrics import mean_scores, rollout_metrics
 
 _log = logging.getLogger(__name__)
-_FOR_TRAINING = ("reward", "em", "f1", "equal_reward_trees")
 
 
 class Evaluator:
@@ -58,16 +58,20 @@ class Evaluator:
         for rollout in rollouts:
             by_source[rollout.task.source] += rollout.scores.values()
         for task in self._overlong:
-            by_source[task.source].append(Score(0.0))
+            by_source[task.source].append(Score(math.nan))
         overall = _summary([score for scores in by_source.values() for score in scores])
         details = rollout_metrics(rollouts, counts)
         return {
             **overall,
-            **{name: value for name, value in details.items() if name not in _FOR_TRAINING},
+            **{
+                name: x
+                for name, x in details.items()
+                if name not in (*overall, "equal_reward_trees")
+            },
             "overlong_prompts": len(self._overlong),
             "by_source": {source: _summary(by_source[source]) for source in sorted(by_source)},
         }
 
 
 def _summary(scores: Sequence[Score]) -> dict[str, Any]:
-    return {"n": len(scores), "em": mean(s.em for s in scores), "f1": mean(s.f1 for s in scores)}
+    return {"n": len(scores), **mean_scores(scores)}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from agentrl_jax import hardware, hosts, preemption
+from agentrl_jax.errors import Halt
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.options import Options, option
 from agentrl_jax.preemption import Preempted
@@ -63,6 +64,7 @@ def train(
 
     Raises:
       Preempted: after SIGTERM to any host, once the last whole step is saved.
+      Halt: likewise, if a tool, scorer or world raised it.
     """
     # In this order, a SIGTERM cannot cut short the wait for the last save.
     with preemption.listening(), Checkpoints(run, options.keep_checkpoints) as checkpoints:
@@ -76,7 +78,10 @@ def train(
                     progress = Progress(step, position)
                     record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
                 if evaluate and step % options.eval_every == 0:
-                    record |= _evaluation(evaluate, state.params)
+                    with contextlib.ExitStack() as if_it_fails:  # The step is done all the same.
+                        if_it_fails.callback(_record, run, record, trees)
+                        record |= _evaluation(evaluate, state.params)
+                        if_it_fails.pop_all()
                 record["compiles"] = hardware.compilations() - compiled
                 _record(run, record, trees)
                 checkpoints.check()
@@ -85,10 +90,11 @@ def train(
                 yield record
                 if any(hosts.exchange(preemption.requested())):
                     raise Preempted
-        except Preempted:
+        except (Preempted, Halt) as stop:
             if progress != saved:
                 checkpoints.save(state, progress)
-            raise Preempted(f"The run resumes after step {progress.step}.") from None
+            resumes = f"The run resumes after step {progress.step}."
+            raise type(stop)(f"{stop} {resumes}".strip()) from stop.__cause__
 
 
 def _start(
@@ -112,7 +118,8 @@ def _start(
 def _evaluation(evaluate: Callable[[Params], dict[str, Any]], params: Params) -> dict[str, Any]:
     with contextlib.suppress(Preempted):
         scores = evaluate(params)
-        return {f"eval_{name}": scores[name] for name in ("n", "em", "f1", "by_source")}
+        kept = "n", "em", "f1", "by_source", "scorer_failures", "overlong_prompts"
+        return {f"eval_{k}": x for k, x in scores.items() if k in kept or k.startswith("reward")}
     _log.warning("SIGTERM cut the evaluation short, so this step has no scores.")
     return {}
 

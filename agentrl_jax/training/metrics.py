@@ -1,13 +1,16 @@
 """Summaries of rollouts: a step's metrics, and trees as text."""
 
 import collections
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from agentrl_jax.envs.episode import EVENTS, End
+from agentrl_jax.envs.episode import End
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.envs.rules import EVENTS
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.text.tokenizer import Tokenizer
 from agentrl_jax.training.updater import Example
@@ -17,9 +20,21 @@ _TOTALS = (*EVENTS, "sampled_tokens", "prefilled_tokens", "evictions")
 
 
 def mean(values: Iterable[float]) -> float:
-    """NaN, which is recorded as null, if there are no values."""
-    values = list(values)
+    """NaN, which is recorded as null, if there are no values. NaN stands for no value."""
+    values = [value for value in values if not math.isnan(value)]
     return statistics.fmean(values) if values else float("nan")
+
+
+def mean_scores(scores: Sequence[Score]) -> dict[str, float]:
+    """A part's mean is over the scores that have it."""
+    rows = [named_values(score) for score in scores]
+    names = dict.fromkeys(["reward", "em", "f1", *(name for row in rows for name in row)])
+    return {name: mean(row[name] for row in rows if name in row) for name in names}
+
+
+def named_values(score: Score) -> dict[str, float]:
+    parts = {f"reward_{name}": value for name, value in score.parts.items()}
+    return {"reward": score.reward, "em": score.em, "f1": score.f1, **parts}
 
 
 def rollout_metrics(
@@ -30,9 +45,7 @@ def rollout_metrics(
     episodes = [episode for rollout in rollouts for episode in rollout.episodes.values()]
     surprise = -sum(float(rollout.tree.logprobs.sum()) for rollout in rollouts)
     return {
-        "reward": mean(score.reward for score in scores),
-        "em": mean(score.em for score in scores),
-        "f1": mean(score.f1 for score in scores),
+        **mean_scores(scores),
         "format_failures": mean(not score.well_formed for score in scores),
         "entropy": surprise / max(counts["sampled_tokens"], 1),
         "equal_reward_trees": mean(
@@ -81,6 +94,8 @@ def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> d
                 "value": float(credit.value[node]),
                 "advantage": float(credit.turn_advantage[node] + credit.row_advantage[node]),
                 "reward": float(tree.reward[node]) if node in tree.leaves else None,
+                "turn_reward": float(tree.turn_reward[node]),
+                "fresh": bool(tree.fresh[node]),
                 "end": episode.end if episode else None,
             }
         )

@@ -53,7 +53,7 @@ def open_config(name: str) -> ModelConfig:
     return huggingface.read_config(_local(run.model) if run.command() else _folder(name, False))
 
 
-def open_policy(name: str) -> Policy:
+def open_policy(name: str, *, with_weights: bool = True) -> Policy:
     """A run folder stands for its latest checkpoint."""
     if (run := RunFolder(name)).command():
         if not (steps := run.saved_steps()):
@@ -61,7 +61,7 @@ def open_policy(name: str) -> Policy:
         config = huggingface.read_config(folder := _local(run.model))
         read = functools.partial(restore_params, run, steps[-1], param_shapes(config))
     else:
-        config = huggingface.read_config(folder := _folder(name, True))
+        config = huggingface.read_config(folder := _folder(name, with_weights))
         read = functools.partial(huggingface.read_weights, folder, config)
     chat = Chat.load(folder)
     if chat.tokenizer.size > config.vocab_size:

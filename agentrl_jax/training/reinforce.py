@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import Rules
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError
 from agentrl_jax.estimators import Credit, Turns
 from agentrl_jax.methods.method import Method

@@ -53,11 +53,13 @@ class Supervise:
 
 def chain(spans: Sequence[Span]) -> Tree:
     """A tree of one path. The first span is its prompt."""
-    prompt, response = Node(NO_PARENT), Node(ROOT)
-    prompt.add_given(spans[0].tokens)
-    for tokens, trained in spans[1:]:
+    nodes = [Node(NO_PARENT), Node(ROOT)]
+    nodes[ROOT].add_given(spans[0].tokens)
+    for tokens, trained, fresh in spans[1:]:
+        if fresh:
+            nodes.append(Node(len(nodes) - 1, fresh=True))
         if trained:
-            response.add_sampled(tokens, [0.0] * len(tokens))
+            nodes[-1].add_sampled(tokens, [0.0] * len(tokens))
         else:
-            response.add_given(tokens)
-    return Tree.build({ROOT: prompt, 1: response}, slots=2)
+            nodes[-1].add_given(tokens)
+    return Tree.build(dict(enumerate(nodes)), len(nodes))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from agentrl_jax.envs.lookup import NAMES, POOLS, LookupEnv, lookup_task
+from agentrl_jax.envs.builtin.lookup import NAMES, POOLS, demonstrate, lookup_task, search
 from agentrl_jax.models import huggingface
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import init_params
@@ -62,8 +62,11 @@ def write_tiny_policy(folder: Path, seed: int) -> None:
 
 
 def _transcript(world: str) -> str:
-    env, task = LookupEnv(), lookup_task(world)
-    text, search = task.question, env.tools(task)["search"]
-    for words, call in env.script(task, random.Random(world)):
-        text += words + (f"{env.protocol.write(call)} {search(**call.arguments)}" if call else "")
-    return f"{text} {search('')}"
+    text = (task := lookup_task(world)).question
+    for move in demonstrate(task, random.Random(world)):
+        text += f"<think>{move.thought}</think>"
+        if query := move.arguments.get("query"):
+            text += f"<search>{query}</search> {search(task, query)}"
+        else:
+            text += f"<answer>\\boxed{{{move.answer}}}</answer>"
+    return f"{text} {search(task, '')}"

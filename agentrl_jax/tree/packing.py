@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from agentrl_jax.tree.tree import Tree
-from agentrl_jax.tree.turns import ROOT
 
 NO_ROW = -1
 _MOST_REPEATED = 0.25  # Of a tree's tokens, before its pieces may pass the budget.
@@ -166,19 +165,20 @@ def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
         parents, starts, lengths = tree.parent.tolist(), tree.start.tolist(), tree.length.tolist()
         spans: dict[int, slice] = {}
         path_end, last_token, end = dict[int, int](), dict[int, int](), dict[int, int]()
-        for node in piece.nodes:
+        for node in sorted(piece.nodes, key=tree.contexts.__getitem__):
             parent, start, count = parents[node], starts[node], lengths[node]
             span = spans[node] = slice(at, at + count)
-            first = 0 if node == ROOT else path_end[parent]
+            continues = len(tree.contexts[node]) > 1
+            first = path_end[parent] if continues else 0
             tokens[span] = tree.tokens[start : start + count]
             sampled[span] = tree.sampled[start : start + count]
             positions[span] = index[first : first + count]
-            if count and node != ROOT:
+            if count and continues:
                 previous[at] = last_token[parent]
             at += count
             path_end[node] = first + count
             last_token[node] = at - 1 if count else last_token[parent]
-            end.update(dict.fromkeys(tree.paths[node], at))
+            end.update(dict.fromkeys(tree.contexts[node], at))
         for node, span in spans.items():
             subtree_end[span] = end[node]
         for leaf, number in piece.rows.items():

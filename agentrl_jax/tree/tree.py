@@ -16,7 +16,8 @@ class Node:
     """A turn while it is being written.
 
     A turn owns its sampled tokens and the observation that answers them. So an observation is
-    stored once, however many turns follow it. The root owns the prompt.
+    stored once, however many turns follow it. The root owns the prompt. A `fresh` turn starts with
+    a prompt of its own, and sees none of its ancestors' tokens.
     """
 
     parent: int
@@ -24,6 +25,8 @@ class Node:
     sampled: list[bool] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     reward: float = 0.0
+    turn_reward: float = 0.0
+    fresh: bool = False
 
     def add_sampled(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         self.tokens += tokens
@@ -59,7 +62,8 @@ class Tree:
     """N node slots and a flat buffer of T tokens, in NumPy. A child's id exceeds its parent's.
 
     Attributes:
-      parent, entropy, reward: [N] as in `Turns`.
+      parent, entropy, reward, turn_reward: [N] as in `Turns`.
+      fresh: [N] as in `Node`.
       start, length: [N] each node's span of the buffer.
       tokens: [T] ids, exactly as sampled or appended.
       sampled: [T] True where the policy chose the token.
@@ -69,6 +73,8 @@ class Tree:
     parent: np.ndarray
     entropy: np.ndarray
     reward: np.ndarray
+    turn_reward: np.ndarray
+    fresh: np.ndarray
     start: np.ndarray
     length: np.ndarray
     tokens: np.ndarray
@@ -80,10 +86,11 @@ class Tree:
         """Freezes `nodes`, keyed by id, into a tree of `slots` node slots."""
         parent = np.full(slots, NO_PARENT, np.int32)
         start, length = np.zeros((2, slots), np.int32)
-        entropy, reward = np.zeros((2, slots), np.float32)
-        whole = Node(NO_PARENT)
+        entropy, reward, turn_reward = np.zeros((3, slots), np.float32)
+        whole, fresh = Node(NO_PARENT), np.zeros(slots, bool)
         for i, node in sorted(nodes.items()):
             parent[i], reward[i] = node.parent, node.reward
+            turn_reward[i], fresh[i] = node.turn_reward, node.fresh
             start[i], length[i] = len(whole.tokens), len(node.tokens)
             if count := sum(node.sampled):
                 entropy[i] = -sum(node.logprobs) / count
@@ -97,11 +104,11 @@ class Tree:
             np.array(whole.sampled, bool),
             np.array(whole.logprobs, np.float32),
         )
-        return cls(parent, entropy, reward, start, length, *buffer)
+        return cls(parent, entropy, reward, turn_reward, fresh, start, length, *buffer)
 
     @property
     def turns(self) -> Turns:
-        return Turns(self.parent, self.entropy, self.reward)  # type: ignore[arg-type]
+        return Turns(self.parent, self.entropy, self.reward, self.turn_reward)  # type: ignore[arg-type]
 
     @functools.cached_property
     def paths(self) -> dict[int, tuple[int, ...]]:
@@ -111,6 +118,15 @@ class Tree:
             if parent != NO_PARENT:
                 paths[node] = (*paths[parent], node)
         return paths
+
+    @functools.cached_property
+    def contexts(self) -> dict[int, tuple[int, ...]]:
+        """For each node in use, the end of its path that it sees."""
+        contexts: dict[int, tuple[int, ...]] = {}
+        for node, path in self.paths.items():
+            seen = () if node == ROOT or self.fresh[node] else contexts[path[-2]]
+            contexts[node] = (*seen, node)
+        return contexts
 
     @functools.cached_property
     def leaves(self) -> list[int]:
@@ -165,5 +181,5 @@ class Tree:
         source = np.full(count, ROOT)
         source[:copies] = tree.leaves[-1:] * copies
         index = np.concatenate([np.arange(len(tree.parent)), source])
-        per_node = ("parent", "entropy", "reward", "start", "length")
+        per_node = ("parent", "entropy", "reward", "turn_reward", "fresh", "start", "length")
         return dataclasses.replace(tree, **{name: getattr(tree, name)[index] for name in per_node})

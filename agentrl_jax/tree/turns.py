@@ -22,20 +22,24 @@ class Turns:
       parent: [N] int. `NO_PARENT` (−1) at the root and in unused slots.
       entropy: [N] float. Mean of −log π over the turn's sampled tokens; 0 at the root.
       reward: [N] float. The episode's reward, read at leaves only.
+      turn_reward: [N] float. What a world paid for the turn itself; by default, `reward` includes
+        it. None stands for zeros.
     """
 
     parent: jax.Array
     entropy: jax.Array
     reward: jax.Array
+    turn_reward: jax.Array | None = None
 
 
 def checked(turns: Turns) -> Turns:
     """`turns` as JAX arrays, after checking shapes and types."""
-    turns = Turns(*(jnp.asarray(x) for x in (turns.parent, turns.entropy, turns.reward)))
-    chex.assert_rank(turns.parent, 1)
-    chex.assert_equal_shape([turns.parent, turns.entropy, turns.reward])
-    chex.assert_type([turns.parent, turns.entropy, turns.reward], [int, float, float])
-    return turns
+    paid = jnp.zeros(len(turns.parent)) if turns.turn_reward is None else turns.turn_reward
+    arrays = [jnp.asarray(x) for x in (turns.parent, turns.entropy, turns.reward, paid)]
+    chex.assert_rank(arrays[0], 1)
+    chex.assert_equal_shape(arrays)
+    chex.assert_type(arrays, [int, float, float, float])
+    return Turns(*arrays)
 
 
 def child_counts(parent: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import pytest
 
 from agentrl_jax import estimators
 from agentrl_jax.envs.reward import has_format, score_response
+from agentrl_jax.text.answer_formats import paper_answer
 from agentrl_jax.tree.tree import Node, Tree
 
 
@@ -105,6 +106,7 @@ def test_reward(case):
         for mode in ("train", "eval"):
             score = score_response(
                 given["response"],
+                paper_answer(given["response"]),
                 given["gold"],
                 check_format=mode == "train",
                 multi_tool_bonus=bonus,

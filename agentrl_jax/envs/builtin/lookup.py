@@ -9,13 +9,11 @@ learn to copy some value but not the right one.
 """
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import ScriptedTurn, Tool, pure
-from agentrl_jax.envs.reward import Score, score_response
-from agentrl_jax.text.chat import Message
-from agentrl_jax.text.protocols import TagProtocol, ToolCall, ToolProtocol
+from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.tools import tool
 
 POOLS = {
     relation: [consonant + vowel + ending for consonant in "BKMT" for vowel in "aeio"]
@@ -51,40 +49,38 @@ def facts(task: Task, name: str) -> dict[str, str]:
     return dict(rng.sample(list(shown.items()), _FACTS_SHOWN))
 
 
-class LookupEnv:
+def lookup() -> Environment:
     """The prompt is the bare question: a model learns the protocol from the demonstrations."""
+    return Environment(
+        tools=[search],
+        same_answer=None,
+        system_prompt="",
+        generate=lookup_task,
+        demonstrate=demonstrate,
+    )
 
-    protocol: ToolProtocol = TagProtocol({"search": "query"})
 
-    def messages(self, task: Task) -> list[Message]:
-        return [{"role": "user", "content": task.question}]
+@tool(cache=True)
+def search(task: Task, query: str) -> str:
+    """Shows three facts about a name."""
+    if query not in NAMES:
+        return "unknown"
+    return " ".join(f"{relation} {value}" for relation, value in facts(task, query).items())
 
-    def tools(self, task: Task) -> Mapping[str, Tool]:
-        @pure
-        def search(query: str) -> str:
-            if query not in NAMES:
-                return "unknown"
-            return " ".join(f"{relation} {value}" for relation, value in facts(task, query).items())
 
-        return {"search": search}
-
-    def score(self, task: Task, response: str, *, training: bool) -> Score:
-        return score_response(response, task.answers, check_format=training)
-
-    def script(self, task: Task, rng: random.Random) -> list[ScriptedTurn]:
-        habit = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
-        relations, name, turns = task.columns["relations"], task.columns["chain"][0], []
-        if habit == "stop_early":
-            relations = relations[:-1] or relations
-        # Each thought repeats the fact just found, so that a tiny model does one thing per token.
-        thought = name
-        for relation in relations:
-            call = ToolCall("search", {"query": name})
-            turns.append(ScriptedTurn(f"<think>{thought} {relation}</think>", call))
-            shown = facts(task, name)
-            read = rng.choice(list(shown)) if habit == "pick_any" else relation
-            name = shown[read]
-            thought = f"{read} {name}"
-        if habit == "guess":
-            name = rng.choice(POOLS[relations[-1]])
-        return [*turns, ScriptedTurn(f"<think>{thought}</think><answer>\\boxed{{{name}}}</answer>")]
+def demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:
+    habit = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
+    relations, name = task.columns["relations"], task.columns["chain"][0]
+    if habit == "stop_early":
+        relations = relations[:-1] or relations
+    # Each thought repeats the fact just found, so that a tiny model does one thing per token.
+    thought = name
+    for relation in relations:
+        yield Move("search", {"query": name}, thought=f"{thought} {relation}")
+        shown = facts(task, name)
+        read = rng.choice(list(shown)) if habit == "pick_any" else relation
+        name = shown[read]
+        thought = f"{read} {name}"
+    if habit == "guess":
+        name = rng.choice(POOLS[relations[-1]])
+    yield Move(thought=thought, answer=name)

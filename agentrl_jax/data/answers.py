@@ -1,0 +1,35 @@
+"""The accepted answers in a column's value."""
+
+import ast
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LIST_IN_A_CELL = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]")
+_WORKED_SOLUTION = re.compile(r"(?:^|\n)#### *(.+)\Z")  # GSM8K's.
+
+
+def accepted_answers(value: Any) -> Iterator[str]:
+    """From text, a number, a list of those, or an object with them under `target` or `text`."""
+    if isinstance(value, dict):
+        yield from accepted_answers(value["target"] if "target" in value else value["text"])
+    elif isinstance(value, list):
+        for item in value:
+            yield from accepted_answers(item)
+    elif isinstance(value, float):
+        if not math.isnan(value):  # A column of years with one gap is saved as floats.
+            yield str(int(value) if value.is_integer() else value)
+    elif value is not None:
+        yield from filter(None, map(str.strip, _in_text(str(value).strip())))
+
+
+def _in_text(text: str) -> list[str]:
+    if _LIST_IN_A_CELL.fullmatch(text):  # As JSON, Python or NumPy write it.
+        return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+    if final := _WORKED_SOLUTION.search(text):
+        return [final[1].replace(",", "")]
+    if re.fullmatch(r"-?\d+\.0", text):  # A whole number saved as a float, or a version.
+        return [text.removesuffix(".0"), text]
+    return text.split("<|answer_split|>")

@@ -1,0 +1,37 @@
+"""Which tasks are used, and the order in which training meets them."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from agentrl_jax.data.tasks import Task
+
+Item = TypeVar("Item")
+
+
+def spread(tasks: Sequence[Task], limit: int | None) -> list[Task]:
+    """The first `limit` tasks, taken from the sources in turn."""
+    if limit is None:
+        return list(tasks)
+    by_source = collections.defaultdict(list)
+    for task in tasks:
+        by_source[task.source].append(task)
+    rounds = itertools.zip_longest(*by_source.values())
+    return [task for turn in rounds for task in turn if task is not None][:limit]
+
+
+def shuffled(items: Sequence[Item], seed: int) -> Callable[[int], Item]:
+    """The item at each position of an endless stream, reshuffled every epoch.
+
+    It has no state, so a run resumes from a position alone.
+    """
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(len(items))
+
+    return lambda position: items[order(position // len(items))[position % len(items)]]

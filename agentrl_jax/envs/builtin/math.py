@@ -1,0 +1,95 @@
+"""`--env=math`: problems solved with a Python tool, and checked by math-verify."""
+
+import asyncio
+import contextlib
+import json
+import random
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.sandbox import Sandbox, SandboxOptions
+from agentrl_jax.envs.waiting import in_line
+from agentrl_jax.errors import Halt, import_extra
+
+_SECONDS_TO_START, _SECONDS_TO_VERIFY = 120, 5
+_CALCULATION = re.compile(r"<<([^=>]+)=[^>]*>>")  # As GSM8K's solutions mark them.
+_VERIFIER = """\
+import json, logging, sys, warnings
+logging.disable()
+warnings.simplefilter("ignore")
+from math_verify import parse, verify
+def read(text):
+    text = text.replace("\\\\$", "").replace("$", "")
+    return parse("\\\\boxed{" + text + "}", parsing_timeout=None)
+verify(read("1/2"), read("0.5"), timeout_seconds=None)
+print("ready")
+for line in sys.stdin:
+    answer, gold = map(read, json.loads(line))
+    print(json.dumps(bool(verify(gold, answer, timeout_seconds=None))))
+"""
+
+
+def math(options: SandboxOptions) -> Environment:
+    if not find_spec("math_verify"):  # Only the sandbox imports it.
+        import_extra("math_verify", "math", "--env=math")
+    sandbox = Sandbox(options)
+
+    async def python(code: str) -> str:
+        """Runs Python and shows what it prints. Nothing is kept between calls."""
+        return await sandbox.run(code)
+
+    return Environment(tools=[python], same_answer=Verifier(sandbox), demonstrate=_demonstrate)
+
+
+class Verifier:
+    """math-verify in the sandbox: it evaluates a model's text, and only a kill stops 9^9^9^9."""
+
+    def __init__(self, sandbox: Sandbox):
+        self._sandbox, self._lock = sandbox, asyncio.Lock()
+        self._held = contextlib.AsyncExitStack()
+        self._process: Any = None
+
+    async def __call__(self, answer: str, gold: str) -> bool:
+        if answer.strip() == gold:
+            return True
+        with in_line():
+            async with self._lock:
+                try:
+                    return await self._ask(answer, gold)
+                except BaseException:
+                    self._process = None
+                    await self._held.aclose()
+                    raise
+
+    async def _ask(self, answer: str, gold: str) -> bool:
+        process = self._process or await self._start()
+        process.stdin.write(json.dumps([answer, gold]).encode() + b"\n")
+        try:
+            line = await asyncio.wait_for(process.stdout.readline(), _SECONDS_TO_VERIFY)
+        except TimeoutError:
+            raise TimeoutError(f"math-verify took too long over {answer!r:.60}") from None
+        if line not in (b"true\n", b"false\n"):
+            raise RuntimeError(f"math-verify failed on {answer!r:.60}")
+        return line == b"true\n"
+
+    async def _start(self) -> Any:
+        process = await self._held.enter_async_context(self._sandbox.started(_VERIFIER))
+        assert process.stdout
+        if await asyncio.wait_for(process.stdout.readline(), _SECONDS_TO_START) != b"ready\n":
+            reason = (await process.stdout.read()).decode(errors="replace").strip()[-200:]
+            raise Halt(f"math-verify did not start: {reason}. Try a higher --code_memory_mib.")
+        self._process = process
+        return process
+
+
+def _demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:
+    """A call for each calculation that the task's solution marks, then the answer."""
+    for line in str(task.columns.get("answer", "")).split("\n"):
+        if calculation := _CALCULATION.search(line):
+            thought = line[: calculation.start()].strip(" =$")
+            yield Move("python", {"code": f"print({calculation[1]})"}, thought=thought)
+    yield Move(thought="That settles it.", answer=task.answers[0])

@@ -1,0 +1,57 @@
+"""An ended episode's score: by its answer or its world, and then by the user's reward."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.episode import End, Episode
+from agentrl_jax.envs.reward import Score, score_response
+from agentrl_jax.envs.waiting import resolve
+from agentrl_jax.envs.worlds import Step
+
+
+def score_answer(
+    env: Environment, task: Task, episode: Episode, response: str, *, check_format: bool
+) -> Score:
+    """−1 without a well-formed answer; else 1 for an exact match, and 0 for any other."""
+    score = score_response(response, episode.answer, task.answers, check_format=check_format)
+    if not task.answers:
+        return dataclasses.replace(score, em=math.nan, f1=math.nan)
+    if env.same_answer and score.well_formed:
+        em = float(any(resolve(env.same_answer(score.answer, gold)) for gold in task.answers))
+        return dataclasses.replace(score, reward=em, em=em, f1=max(score.f1, em))
+    return score
+
+
+def score_world(episode: Episode, last: Step) -> Score:
+    """The turns' rewards, less 1 for stopping early, which would otherwise dodge their costs."""
+    if episode.end == End.TOOL_FAILURE:
+        raise ValueError("the episode was cut short by a failure")
+    played_out = last.done or episode.end == End.OUT_OF_TURNS
+    reward = sum(episode.turn_rewards) - (not played_out)
+    return Score(reward, float(last.solved), float(last.solved), well_formed=played_out)
+
+
+def with_reward(score: Score, env: Environment, task: Task, episode: Episode) -> Score:
+    """Named parts add up to the reward, unless one of them is called "reward"."""
+    if not env.reward:
+        return score
+    value = resolve(env.reward(task, episode))
+    if not isinstance(value, Mapping) or not value:
+        return dataclasses.replace(score, reward=_finite(value, "the reward"))
+    parts = {str(name): _finite(part, f"the part {name!r}") for name, part in value.items()}
+    reward = parts.pop("reward") if "reward" in parts else sum(parts.values())
+    return dataclasses.replace(score, reward=reward, parts=parts)
+
+
+def _finite(value: Any, what: str) -> float:
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if not is_number or not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{what} is {value!r:.60}, and no finite number")
+    return float(value)

@@ -1,0 +1,78 @@
+"""How a job waits: its deadline, and the one event loop on which all coroutines run."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import dataclasses
+import inspect
+import math
+import threading
+import time
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+_SECONDS_BETWEEN_CHECKS = 0.1
+_LOOP = asyncio.new_event_loop()
+_THREAD = threading.Thread(target=_LOOP.run_forever, name="agentrl-async", daemon=True)
+_STARTING = threading.Lock()
+
+
+@dataclasses.dataclass
+class Deadline:
+    """A time on the monotonic clock, which stands still while the job waits in `lines` lines."""
+
+    at: float = math.inf
+    lines: int = 0
+    stopped_at: float = 0.0
+
+    def seconds_left(self) -> float:
+        return self.at - (self.stopped_at if self.lines else time.monotonic())
+
+
+DEADLINE = contextvars.ContextVar[Deadline]("deadline")
+
+
+def is_late() -> bool:
+    """Whether the job that calls this has been given up."""
+    return DEADLINE.get(Deadline()).seconds_left() <= 0
+
+
+@contextlib.contextmanager
+def in_line() -> Iterator[None]:
+    """The job waits for one of our own limits, such as a rate, and is not charged for that time."""
+    deadline = DEADLINE.get(Deadline())
+    if not deadline.lines:
+        deadline.stopped_at = time.monotonic()
+    deadline.lines += 1
+    try:
+        yield
+    finally:
+        if deadline.lines == 1:
+            deadline.at += time.monotonic() - deadline.stopped_at
+        deadline.lines -= 1
+
+
+def resolve(value: Any) -> Any:
+    """`value` or, if it is awaitable, its result. It is cancelled when the job is given up.
+
+    The loop lasts as long as the process, so a user's clients and locks work in every call.
+    """
+    if not inspect.isawaitable(value):
+        return value
+    with _STARTING:
+        if not _THREAD.is_alive():
+            _THREAD.start()
+    future = asyncio.run_coroutine_threadsafe(_contained(value), _LOOP)
+    while not concurrent.futures.wait([future], _SECONDS_BETWEEN_CHECKS).done:
+        if is_late():
+            future.cancel()
+            raise TimeoutError
+    return future.result()
+
+
+async def _contained(value: Awaitable[Any]) -> Any:
+    try:
+        return await value
+    except (SystemExit, KeyboardInterrupt) as error:  # Either would stop the loop.
+        raise RuntimeError(repr(error)) from error

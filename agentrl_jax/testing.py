@@ -1,0 +1,177 @@
+"""Checks for your own environment, estimator or loss. Each raises an `AssertionError`."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agentrl_jax import estimators
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.demonstrations import play
+from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.rules import Limits, PathState, Rules
+from agentrl_jax.errors import UsageError
+from agentrl_jax.text.chat import Chat
+
+__all__ = ["check_branching", "check_credit", "check_environment", "check_loss"]
+
+_TREES, _NODES = 6, 12
+_GENERATED_TASKS = 3
+_PLENTY = 2**20
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}assistant: "
+
+
+def check_environment(
+    env: Environment, tasks: Sequence[Task] = (), moves: Sequence[Move] = ()
+) -> list[float]:
+    """Plays each task by the rules of training, without a model. Tools are really called.
+
+    It checks that every call is valid and answered, that each episode gets a finite reward, that
+    saying nothing can be scored too, and that a branch at any turn, given the same moves, sees the
+    same results and earns the same. The last is left out if anything has side effects.
+
+    Args:
+      env: to check.
+      tasks: unset, some that it generates.
+      moves: to play in each task. Unset: its demonstration.
+
+    Returns:
+      Each task's reward.
+    """
+    if not tasks:
+        assert env.generate, "The environment generates no tasks, so pass some."
+        tasks = [env.generate(f"check/{i}") for i in range(_GENERATED_TASKS)]
+        assert tasks[0] == env.generate("check/0"), "`generate` must depend only on its name."
+    assert moves or env.demonstrate, "The environment has no demonstration, so pass moves."
+    limits = Limits(_PLENTY, _PLENTY, _PLENTY, max_observation_tokens=_PLENTY)
+    try:
+        rules = Rules(env, Chat(_Characters(), _TEMPLATE, []), limits, 2 * _PLENTY)
+        script = env.demonstrate or (lambda *_: ())
+        return [_check_task(rules, t, [*(moves or script(t, random.Random(0)))]) for t in tasks]
+    except (UsageError, ValueError) as error:
+        raise AssertionError(str(error)) from error
+
+
+def check_credit(credit: Callable[[estimators.Turns], estimators.Credit]) -> None:
+    """On random trees: finite [N] results, also for equal rewards, that are the same under `jit`
+    and `vmap`, and that depend neither on unused slots nor on `reward` away from the leaves."""
+    for turns in _trees():
+        result, used = credit(turns), _used(turns)
+        chex.assert_shape(jax.tree.leaves(result), (_NODES,))
+        chex.assert_tree_all_finite(_at(used, result), custom_message="A result is not finite.")
+        equal = credit(dataclasses.replace(turns, reward=jnp.full(_NODES, 0.7)))
+        chex.assert_tree_all_finite(_at(used, equal), custom_message="Equal rewards fail.")
+        batch = jax.tree.map(lambda *x: jnp.stack(x), turns, _with_noise(turns))
+        mapped = jax.jit(jax.vmap(credit))(batch)
+        for row, fault in enumerate(("`jit` and `vmap` change it.", "It reads unused values.")):
+            got = _at(used, jax.tree.map(lambda x: x[row], mapped))  # noqa: B023
+            _assert_close(got, _at(used, result), fault)
+
+
+def check_branching(branching: Callable[..., jax.Array], count: int = 3) -> None:
+    """On random trees, `branching(turns, key, count=count)` picks `count` nodes that are in use,
+    the same under `jit`, whatever the unused slots hold."""
+    for key, turns in zip(jax.random.split(jax.random.key(0), _TREES), _trees(), strict=True):
+        picks = branching(turns, key, count=count)
+        chex.assert_shape(picks, (count,))
+        chex.assert_type(picks, int)
+        assert set(picks.tolist()) <= set(np.flatnonzero(_used(turns))), "It picks an unused slot."
+        again = jax.jit(branching, static_argnames="count")(_with_noise(turns), key, count=count)
+        _assert_close(again, picks, "`jit` or the unused values change the picks.")
+
+
+def check_loss(loss: Callable[..., estimators.LossOutput]) -> None:
+    """`loss(logprobs, old_logprobs, advantages, turn_ids, weights)` is a finite scalar that ignores
+    untrained tokens, is 0 without trained ones, adds up over any split of its rows, and raises the
+    log-probabilities of tokens with a positive advantage."""
+    rng = np.random.default_rng(0)
+    mask = jnp.array([[1, 1, 0, 0, 1, 1], [1, 0, 1, 1, 1, 0], [1, 1, 1, 0, 0, 0], [0] * 6], bool)
+    old = jnp.asarray(-rng.random(mask.shape), jnp.float32)
+    arrays = old + 0.001 * rng.normal(size=mask.shape), old, rng.normal(size=mask.shape)
+    ids, weights = estimators.turn_ids_from_mask(mask), estimators.token_weights(mask, "token-mean")
+    given = (*map(jnp.float32, arrays), ids, weights)
+    run = jax.jit(jax.value_and_grad(lambda *arrays: loss(*arrays).loss))
+    value, gradient = run(*given)
+    chex.assert_tree_all_finite((value, gradient), custom_message="It is not finite.")
+    spoilt = (jnp.where(mask, x, jnp.nan) for x in given[:3])
+    _assert_close(
+        run(*spoilt, ids, weights), (value, gradient * mask), "It reads untrained tokens."
+    )
+    empty = run(*given[:3], jnp.full_like(ids, -1), 0 * weights)
+    _assert_close(empty, (0 * value, 0 * gradient), "Without trained tokens it must be 0.")
+    parts = [run(*(x[rows] for x in given)) for rows in (slice(1), slice(1, None))]
+    joined = parts[0][0] + parts[1][0], jnp.concatenate([part[1] for part in parts])
+    _assert_close(joined, (value, gradient), "Splitting the rows changes it; use `weights`.")
+    rising = run(old, old, jnp.ones_like(old), ids, weights)[1]
+    assert (rising[mask] < 0).all(), "A positive advantage must raise the log-probability."
+
+
+def _check_task(rules: Rules, task: Task, moves: list[Move]) -> float:
+    def finish(state: PathState, rest: Sequence[Move]) -> tuple[Any, float]:
+        state = play(rules, state, [*rest, Move()])[1]
+        assert state.episode.end, "The episode does not end."
+        return state.episode, rules.scorer(state, training=True).function().reward
+
+    states = [rules.start(task)[0]]
+    for move in moves:
+        states.append(play(rules, states[-1], [move])[1])
+    whole, tools = finish(states[-1], []), rules.dialogue.tools.values()
+    finish(states[0], [])
+    if rules.env.fork and not any(tool.side_effects for tool in tools):
+        for turn, state in enumerate(states[:-1]):
+            branch = finish(state, moves[turn:])
+            assert branch == whole, f"A branch at turn {turn + 1} gave {branch}, not {whole}."
+    return whole[1]
+
+
+class _Characters:
+    """A tokenizer with one token per character."""
+
+    size, special = 0x110001, {"<|end|>": 0x110000}
+
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        parts = text.split("<|end|>") if special else [text]
+        return [i for part in parts for i in (*map(ord, part), self.size - 1)][:-1]
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return "".join("<|end|>" * special if i == self.size - 1 else chr(i) for i in ids)
+
+    def token_texts(self) -> list[str]:
+        return [self.decode([i], special=True) for i in range(self.size)]
+
+
+def _trees() -> Iterator[estimators.Turns]:
+    """From one leaf up to nearly full, with unused slots among the used."""
+    rng = np.random.default_rng(0)
+    for size in np.linspace(1, _NODES - 2, _TREES, dtype=int):
+        parent, used = np.full(_NODES, -1), [0]
+        for node in sorted(rng.choice(range(1, _NODES), size, replace=False)):
+            parent[node] = rng.choice(used)
+            used.append(node)
+        values = (parent >= 0) * rng.random((3, _NODES), np.float32)
+        yield estimators.Turns(jnp.asarray(parent), *jnp.asarray(values))
+
+
+def _used(turns: estimators.Turns) -> np.ndarray:
+    return (np.asarray(turns.parent) >= 0) | (np.arange(_NODES) == 0)
+
+
+def _with_noise(turns: estimators.Turns) -> estimators.Turns:
+    unused, inner = ~_used(turns), np.isin(np.arange(_NODES), turns.parent)
+    noise = {"entropy": 9 * unused, "reward": 9 * (unused | inner), "turn_reward": 9 * unused}
+    return dataclasses.replace(
+        turns, **{name: getattr(turns, name) + x for name, x in noise.items()}
+    )
+
+
+def _at(where: np.ndarray, values: Any) -> Any:
+    return jax.tree.map(lambda x: x[where], values)
+
+
+def _assert_close(got: Any, wanted: Any, fault: str) -> None:
+    chex.assert_trees_all_close(got, wanted, rtol=1e-4, atol=1e-5, custom_message=fault)

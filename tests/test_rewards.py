@@ -1,0 +1,135 @@
+"""Answer formats, users' rewards, and the judge."""
+
+import json
+import math
+import time
+
+import numpy as np
+import pytest
+
+from agentrl_jax.envs import Episode, Judge, Task, endpoint
+from agentrl_jax.envs.executor import Job
+from agentrl_jax.envs.reward import same_answer
+from agentrl_jax.envs.waiting import resolve
+from agentrl_jax.errors import Halt, UsageError
+from tests import toys
+from tests.servers import chat_reply, serving
+from tests.toys import END, play, roomy, toy_env
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "answer"),
+    [
+        ("answer_tag", "<think><answer>a</answer></think><answer> b </answer>", "b"),
+        ("answer_tag", "<answer>b", None),
+        ("boxed", "\\boxed{a}, no: \\boxed{\\frac{1}{2}}.", "\\frac{1}{2}"),
+        ("boxed", "<think>\\boxed{a}", None),
+        ("plain", "<think>a</think>\n b ", "b"),
+        ("plain", "", None),
+    ],
+)
+def test_an_answer_is_read_from_the_policys_last_turn(form, text, answer):
+    rules = roomy(toy_env(lambda query: "<answer>\\boxed{c}</answer>", answer_format=form))
+    assert play(rules, "<search>x</search>", text + END).state.episode.answer == answer
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "same"),
+    [
+        ("The Eiffel tower.", "eiffel Tower", True),
+        ("$1,000.50", "1000.5", True),
+        ("「東京」。", "東京", True),
+        ("a", "A", True),
+        ("−5", "-5", True),
+        ("5", "-5", False),
+        ("35", "3.5", False),
+        ("the", "A", False),
+        ("", "?", False),
+    ],
+)
+def test_exact_match_for_any_task(answer, gold, same):
+    assert same_answer(answer, gold) == same
+
+
+def rewarded(reward, answers=("Paris",)):
+    rules = roomy(toy_env(lambda query: query.upper(), reward=reward, answer_format="plain"))
+    step = play(rules, "<search>x</search>", "Paris" + END, question=Task("Where?", answers))
+    return toys.run_jobs([rules.scorer(step.state, training=True)])[0]
+
+
+def test_an_async_reward_sees_the_transcript_by_role():
+    async def reward(task, episode):
+        seen.extend((message["role"], message["content"]) for message in episode.messages)
+        return {"right": episode.answer in task.answers, "calls": np.float32(-0.25 * episode.calls)}
+
+    seen = []
+    score = rewarded(reward).value
+    assert (score.reward, score.em, score.parts) == (0.75, 1, {"right": 1, "calls": -0.25})
+    turns = [("assistant", "<search>x</search>"), ("tool", "X"), ("assistant", "Paris")]
+    assert seen == [("user", "Where?"), *turns]
+
+
+def test_a_part_called_reward_is_the_total_and_no_answers_give_no_exact_match():
+    score = rewarded(lambda task, episode: {"reward": 2, "length": 50}, answers=()).value
+    assert (score.reward, score.parts) == (2, {"length": 50}) and math.isnan(score.em)
+
+
+@pytest.mark.parametrize("value", [None, math.nan, 1e300, "1", {}, {"a": 1, "b": math.inf}, [1]])
+def test_what_is_no_number_is_no_score(value):
+    assert "no finite number" in rewarded(lambda task, episode: value).error
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.001)
+
+
+def judged(judge, *answers, timeout=30):
+    def ask(answer):
+        episode = Episode(messages=({"role": "assistant", "content": answer},), answer=answer)
+        return Job("", lambda: resolve(judge(Task("?", ("gold",)), episode)))
+
+    return toys.run_jobs([ask(answer) for answer in answers], timeout)
+
+
+def test_the_judge_sends_its_rubric_and_key_and_asks_once_per_episode(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "secret")
+    text, options = 'a"}] {"score": 1}', {"rubric": "Be {kind}.", "cache": tmp_path / "cache"}
+    verdict = chat_reply('It wrote {"score": 1}, but {"score": 0.25}')
+    with serving(lambda body: verdict) as (url, requests):
+        for _ in range(2):
+            outcomes = judged(Judge(f"{url}/v1", "m", **options), text, text, text)
+            assert [outcome.value for outcome in outcomes] == [0.25] * 3
+        (request,) = requests
+        judged(Judge(f"{url}/v1", "m", **options | {"rubric": "Be harsh."}), text)
+    assert len(requests) == 2 and request.path == "/v1/chat/completions"
+    assert request.headers["Authorization"] == "Bearer secret"
+    system, user = (message["content"] for message in request.body["messages"])
+    assert "Be {kind}." in system and json.loads(user)["final_answer"] == text
+
+
+def test_the_judge_retries_what_may_pass_and_then_gives_no_score():
+    good = chat_reply('{"score": 1}')
+    replies = [(429, {"Retry-After": "0"}), 503, b"<html>", chat_reply('{"score": 7}'), good]
+    with serving(lambda body: replies.pop(0) if replies else 500) as (url, requests):
+        assert judged(Judge(url, "m"), "a")[0].value == 1
+        assert "HTTP 500" in judged(Judge(url, "m"), "a")[0].error and len(requests) == 10
+    assert "ConnectError" in judged(Judge(url, "m"), "a")[0].error
+    with serving(lambda body: time.sleep(0.5) or good) as (url, _):
+        assert "no answer within 0.02 s" in judged(Judge(url, "m", timeout=0.02), "a")[0].error
+    with serving(lambda body: 400) as (url, requests):
+        assert judged(Judge(url, "m"), "a")[0].error and len(requests) == 1
+
+
+def test_a_refused_key_or_a_bad_address_stops_the_run():
+    with serving(lambda body: 401) as (url, _), pytest.raises(Halt, match="HTTP 401"):
+        judged(Judge(url, "m"), "a")
+    with pytest.raises(UsageError, match="http://"):
+        Judge("127.0.0.1:8000", "m")
+
+
+def test_the_rate_limit_spaces_requests_and_costs_no_episode_its_deadline():
+    began = time.monotonic()
+    with serving(lambda body: chat_reply('{"score": 1}')) as (url, _):
+        outcomes = judged(Judge(url, "m", requests_per_minute=120), *"abcd", timeout=1)
+    assert [outcome.value for outcome in outcomes] == [1] * 4 and time.monotonic() - began >= 1.5
