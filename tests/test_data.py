@@ -197,3 +197,10 @@ def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch, pack):
 
 def test_overlap_ignores_case_spacing_and_the_question_mark():
     assert overlap([Task("Who  is it?")], [Task("who is it"), Task("who")]) == [Task("who is it")]
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    files = ",".join(saved(tmp_path / name, {"question": "?"}) for name in "ab")
+    assert [task.source for task in read_tasks(files)] == ["a/data", "b/data"]

@@ -50,7 +50,7 @@ def test_a_data_set_is_prepared_once_and_then_read_without_its_builder(data_dir)
 
 
 def test_parquet_is_refused_since_it_ignores_slices(data_dir):
-    LocalQuiz(file_format="parquet").download_and_prepare()
+    LocalQuiz(data_dir=data_dir, file_format="parquet").download_and_prepare()
     with pytest.raises(UsageError, match="holds parquet files"):
         read_tasks("tfds:local_quiz/train[:30%]")
 

@@ -59,16 +59,27 @@ def read_records(names: str, headers: Collection[str] = ()) -> Iterator[Record]:
       names: JSON, JSON Lines, Parquet, CSV or TSV, each maybe gzipped.
       headers: column names by which a table's header is recognised.
     """
-    for name in [names] if os.path.isfile(names) else map(str.strip, names.split(",")):
+    files = split_names(names)
+    for name in files:
         if name.startswith(PREFIX):
             source, rows = name.removeprefix(PREFIX).rpartition("/")[0], tfds_rows(name)
         else:
             path = Path(name).expanduser()
-            source, rows = Path(path.name.removesuffix(".gz")).stem, _file_rows(path, headers)
+            source, rows = _stem(name), _file_rows(path, headers)
+            if [*map(_stem, files)].count(source) > 1:  # Such as nq/test.jsonl and tq/test.jsonl.
+                source = f"{path.resolve().parent.name}/{source}"
         if not rows:
             raise UsageError(f"{name} holds no records.")
         for where, row in rows:
             yield as_record(row, source, f"{name}, {where}")
+
+
+def split_names(names: str) -> list[str]:
+    return [names] if os.path.isfile(names) else [name.strip() for name in names.split(",")]
+
+
+def _stem(name: str) -> str:
+    return Path(name.removesuffix(".gz")).stem
 
 
 def as_record(row: Any, source: str, place: str) -> Record:

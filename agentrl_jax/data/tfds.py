@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -39,7 +40,8 @@ def _prepared(name: str) -> Any:
     tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
     if name.startswith("gsm8k"):  # It is not registered until then.
         importlib.import_module("tensorflow_datasets.text.gsm8k")
-    if not (builder := tfds.builder(name, try_gcs=False)).is_prepared():
+    builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"), try_gcs=False)
+    if not builder.is_prepared():
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(file_format=_FORMAT, download_config=config)
     return builder
