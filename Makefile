@@ -40,7 +40,7 @@ lint: $(VENV)/.dev
 
 test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs plan
 
-# One quick start, then the examples in the docs.
+# One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_docs.py
 

@@ -106,7 +106,7 @@ CLEAN = 'question,answer,city\n"Größe, in m?",1945,Köln\n首都は?,東京,\n
         gzip.compress(CLEAN.encode()),
         unicodedata.normalize("NFD", CLEAN).replace("o\u0308l", "öl").encode(),
         "sep=;\n Question ;ANSWER;City;;\nGröße, in m?;1945;Köln;;\n;;;;\n首都は?;東京\n".encode(),
-        f"Questions, 2026\n\n{CLEAN}\n\nquestion,answer,city\n".encode(),
+        f"Questions, 2026\n\n{CLEAN}\n\nquestion,answer,city\n```".encode(),
         ",question,answer,city\n0,\"Größe, in m?\",['1945'],Köln\n1,首都は?,東京,".encode(),
         "question\tanswer\tcity\nGröße, in m?\t1945\tKöln\n首都は?\t東京\t\n".encode(),
         '[{"Question": "Größe, in m?", "Answer": 1945.0, "City": "Köln"},'

@@ -45,7 +45,10 @@ def table_rows(text: str, name: str, headers: Collection[str]) -> list[tuple[str
                 f"{place}: {len(cells)} cells under {len(keys)} column names. "
                 f"Put a cell that holds {delimiter!r} in double quotes."
             )
-        if any(cells) and [column_key(cell) for cell in cells[: len(keys)]] != keys:
+        is_header = [column_key(cell) for cell in cells[: len(keys)]] == keys
+        if (
+            any(cells) and not is_header and cells != ["```"]
+        ):  # That ends a block pasted from a chat.
             cells = [_with_point(cell, place) if delimiter == ";" else cell for cell in cells]
             cells += [""] * (len(keys) - len(cells))
             rows.append((f"line {line}", {k: v for k, v in zip(keys, cells, strict=False) if k}))
