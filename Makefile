@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs
+.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -38,7 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	shellcheck -x .ci/run tpu_scripts/*.sh
 
-test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs plan
+test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce plan
 
 # One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -52,8 +52,8 @@ test-parity: $(VENV)/.dev .venv-torch/.installed
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_install.py
 
-# Real processes on loopback: several hosts, kills, and the launch scripts.
-test-hosts test-crashes test-pod: test-%: $(VENV)/.dev
+# Real processes on loopback: several hosts, kills, the launch scripts, and docs/reproduce.md.
+test-hosts test-crashes test-pod test-reproduce: test-%: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_$*.py
 
 test-gcs: $(VENV)/.dev

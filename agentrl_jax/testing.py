@@ -48,11 +48,17 @@ def check_environment(
         tasks = [env.generate(f"check/{i}") for i in range(_GENERATED_TASKS)]
         assert tasks[0] == env.generate("check/0"), "`generate` must depend only on its name."
     assert moves or env.demonstrate, "The environment has no demonstration, so pass moves."
-    limits = Limits(_PLENTY, _PLENTY, _PLENTY, max_observation_tokens=_PLENTY)
+    script, chat, rewards = (
+        env.demonstrate or (lambda *_: ()),
+        Chat(_Characters(), _TEMPLATE, []),
+        [],
+    )
     try:
-        rules = Rules(env, Chat(_Characters(), _TEMPLATE, []), limits, 2 * _PLENTY)
-        script = env.demonstrate or (lambda *_: ())
-        return [_check_task(rules, t, [*(moves or script(t, random.Random(0)))]) for t in tasks]
+        for task in tasks:
+            own = [*(moves or script(task, random.Random(0)))]
+            limits = Limits(_PLENTY, _PLENTY, len(own) + 1, max_observation_tokens=_PLENTY)
+            rewards.append(_check_task(Rules(env, chat, limits, 2 * _PLENTY), task, own))
+        return rewards
     except (UsageError, ValueError) as error:
         raise AssertionError(str(error)) from error
 

@@ -1,8 +1,10 @@
-"""A loopback HTTP server whose answers a test decides."""
+"""Loopback HTTP servers whose answers a test decides."""
 
 import contextlib
+import hashlib
 import http.server
 import json
+import re
 import threading
 
 
@@ -33,13 +35,55 @@ def serving(answer):
         def log_message(self, *_):
             pass
 
+    with _running(Handler) as url:
+        yield url, requests
+
+
+def hub(folder):
+    """Serves `folder/OWNER/NAME` as data sets on the Hugging Face hub. Yields the URL."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(folder / re.sub(r"^/(datasets/)?|(?<=/)resolve/\w+/", "", path))
+
+        def do_GET(self):
+            if not (found := re.match(r"/api/datasets/([^/]+/[^/?]+)(/tree)?", self.path)):
+                return super().do_GET()
+            files = [file for file in (folder / found[1]).iterdir() if file.is_file()]
+            listed = [
+                {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": _tag(f.name)}
+                for f in files
+            ]
+            info = {
+                "id": found[1],
+                "sha": "0" * 40,
+                "siblings": [{"rfilename": f.name} for f in files],
+            }
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(listed if found[2] else info).encode())
+
+        def end_headers(self):
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", f'"{_tag(self.path)}"')
+            super().end_headers()
+
+    return _running(Handler)
+
+
+def _tag(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _running(handler):
     class Server(http.server.ThreadingHTTPServer):
         request_queue_size = 128
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 

@@ -100,7 +100,7 @@ def test_an_export_scores_like_its_run_and_replaces_nothing(trained, tmp_path, c
     scores = [
         agentrl("eval", model=m, limit=30, deterministic=True, **LOOKUP) for m in (trained, output)
     ]
-    assert scores[0] == scores[1] and scores[0]["calls_per_path"] > 0
+    assert scores[0] == scores[1] and scores[0]["tool_calls_per_task"] > 0
     assert scores[0]["n"] == sum(part["n"] for part in scores[0]["by_source"].values()) == 30
     assert "exists" in refusal(capsys, "export", model=trained, output=output)
     assert [path.name for path in tmp_path.iterdir()] == ["hf"]

@@ -110,7 +110,7 @@ def test_every_sokoban_board_is_solved_by_its_demonstration(settings):
 def test_a_gym_world_plays_as_gymnasium_does():
     world, twin = GymWorld(gymnasium.make("Taxi-v4")), gymnasium.make("Taxi-v4")
     assert world.reset(Task(""), 5) == str(twin.reset(seed=5)[0])
-    assert world.step("6").observation.startswith("That is no action")
+    assert world.step("6") == Step("That is no action. Takes one action: 0, 1, 2, 3, 4, 5.", -1)
     for action in (0, 2, 4, 1):
         observation, reward, *_ = twin.step(action)
         assert world.step(str(action)) == Step(str(observation), reward)
@@ -140,3 +140,13 @@ def test_an_environment_names_a_bad_field():
         Environment(protocol="xml")
     with pytest.raises(UsageError, match="world must be callable"):
         Environment(world=sokoban.Sokoban())
+
+
+@pytest.mark.parametrize("make", [lambda: sokoban.sokoban(5, moves=3), lambda: gym.frozenlake(3)])
+def test_evaluation_puzzles_are_never_trained_on(make):
+    rules = toys.roomy(env := make())
+    train, test = (
+        {tuple(rules.start(env.generate(f"{split}/{i}"))[1]) for i in range(40)}
+        for split in ("train", "eval")
+    )
+    assert len(test) > 3 and not train & test

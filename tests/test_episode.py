@@ -32,8 +32,8 @@ def test_an_empty_query_ends_the_episode_without_an_added_token(segment):
 
 @pytest.mark.parametrize(("failures", "end"), [(3, None), (4, End.TOOL_FAILURE)])
 def test_a_tool_gets_four_attempts(failures, end):
-    results = iter([""] * failures + ["found"])
-    step = play(roomy(toy_env(lambda query: next(results))), CALL)
+    divisors = iter([0] * failures + [1])
+    step = play(roomy(toy_env(lambda query: 1 / next(divisors))), CALL)
     assert step.state.episode.end == end and ("tool_failures" in step.events) == bool(end)
 
 
@@ -124,3 +124,9 @@ def test_an_error_message_is_no_answer():
     assert [score.answer for score in scores] == ["", ""]
     scores = scored(broken, json_call(query="x") + END, ANSWER + END, protocol="json")
     assert [score.reward for score in scores] == [1, 1]
+
+
+def test_an_empty_result_is_a_result():
+    assert play(roomy(toy_env(lambda query: None)), CALL).state.episode.texts("tool") == [
+        "No result."
+    ]

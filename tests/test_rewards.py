@@ -43,6 +43,13 @@ def test_an_answer_is_read_from_the_policys_last_turn(form, text, answer):
         ("−5", "-5", True),
         ("5", "-5", False),
         ("35", "3.5", False),
+        ("0.00001", "1e-05", True),
+        ("July 4 1776", "July 4, 1776", True),
+        *(
+            (a, b, False)
+            for a, b in [("12", "1/2"), ("5 °C", "-5 °C"), ("x-1", "x+1"), ("C", "C#")]
+        ),
+        ("\\frac{5}{2}", "-\\frac{5}{2}", False),
         ("the", "A", False),
         ("", "?", False),
     ],
@@ -133,3 +140,23 @@ def test_the_rate_limit_spaces_requests_and_costs_no_episode_its_deadline():
     with serving(lambda body: chat_reply('{"score": 1}')) as (url, _):
         outcomes = judged(Judge(url, "m", requests_per_minute=120), *"abcd", timeout=1)
     assert [outcome.value for outcome in outcomes] == [1] * 4 and time.monotonic() - began >= 1.5
+
+
+def test_the_trial_passes_by_the_cache_and_a_bad_key_is_not_shown(tmp_path, monkeypatch):
+    replies = [chat_reply('{"score": 1}'), 400]
+    with serving(lambda body: replies.pop(0)) as (url, _):
+        (judge := Judge(url, "m", cache=tmp_path / "new/cache")).check()
+        with pytest.raises(UsageError, match="failed a trial"):
+            judge.check()
+    monkeypatch.setenv("JUDGE_API_KEY", "sec\nret")
+    with pytest.raises(UsageError, match=r"^The key for --judge_url holds a space"):
+        Judge(url, "m")
+
+
+def test_a_call_past_the_limit_breaks_the_papers_format_whatever_the_tool():
+    def count(word: str):
+        """Counts."""
+
+    rules = roomy(toy_env(tools=[count], scorer=None), max_turns=0)
+    step = play(rules, "<think></think><count>a</count>", "<answer>\\boxed{Paris}</answer>" + END)
+    assert [toys.score(rules, step, mode).reward for mode in (True, False)] == [-1, 1]

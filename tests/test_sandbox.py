@@ -97,6 +97,7 @@ def test_math_compares_by_value_and_survives_an_answer_that_never_ends(monkeypat
     env = math.math(SandboxOptions())
     pairs = [("0.5", "\\frac{1}{2}"), ("\\$1,000", "1000"), ("(x+1)^2", "x^2+2x+1"), ("5", "-5")]
     assert [resolve(env.same_answer(*pair)) for pair in pairs] == [True, True, True, False]
+    assert [resolve(env.same_answer(x, "east")) for x in ("\\text{East}", "seat")] == [True, False]
     with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="took too long"):
         patch.setattr(math, "_SECONDS_TO_VERIFY", 0.5)
         resolve(env.same_answer("9^{9^{9^{9}}}", "1"))

@@ -12,7 +12,7 @@ import pytest
 from agentrl_jax.envs import Environment, Task, tool
 from agentrl_jax.envs.environment import check_branching
 from agentrl_jax.envs.episode import End
-from agentrl_jax.envs.executor import Job
+from agentrl_jax.envs.executor import Job, Outcome
 from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.envs.tools import as_tool
 from agentrl_jax.envs.waiting import in_line, resolve
@@ -36,6 +36,7 @@ async def weigh(task: Task, count: int, unit: Unit = Unit.KG) -> dict:
     return {"total": count * int(task.columns["each"]), "unit": unit.name}
 
 
+@tool
 def add(a: float, b: float) -> float:
     """Adds."""
     return a + b
@@ -232,3 +233,15 @@ def test_template_arguments_reach_every_turn_and_a_misspelt_one_is_refused():
         assert toys.text(tokens).endswith("assistant\n<think></think>")
     with pytest.raises(UsageError, match="takes no 'thinking'"):
         native(thinking=False)
+
+
+def test_nothing_follows_a_side_effect_that_is_late():
+    @tool(side_effects=True)
+    def send():
+        """Sends."""
+
+    rules = roomy(Environment(tools=[send], protocol="json"))
+    turn = rules.chat.tokenizer.encode(json_call("send") * 2 + END, special=True)
+    state = rules.after_segment(rules.start(TASK)[0], turn, True).state
+    step = rules.after_calls(state, [Outcome(error="late", timed_out=True)])
+    assert (step.jobs, step.state.episode.end) == ((), End.TOOL_FAILURE)

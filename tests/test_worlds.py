@@ -103,9 +103,10 @@ def test_a_world_that_cannot_fork_is_never_replayed():
         check_branching(env)
 
 
-def test_stopping_early_costs_one_and_a_crash_is_not_scored():
+def test_stopping_early_costs_each_turn_left_and_a_crash_is_not_scored():
     rules = roomy(walk())
-    assert toys.score(rules, play(rules, *act("x", "x"), END)).reward == 1
+    assert toys.score(rules, play(rules, *act("x", "x"), END)).reward == 2 - 1
+    assert toys.score(rules, play(rules, END)).reward == -3
     crashed = play(rules, *act("x", "!"))
     assert crashed.state.episode.end == End.TOOL_FAILURE
     assert toys.run_jobs([rules.scorer(crashed.state, training=True)])[0].error

@@ -8,17 +8,15 @@ from typing import Any
 
 from agentrl_jax.cli.flags import Values, build, require
 from agentrl_jax.cli.imports import json_object, load
-from agentrl_jax.data.documents import Document, own_paragraphs, read_documents
+from agentrl_jax.data.documents import own_paragraphs, read_documents
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.bm25 import Bm25
 from agentrl_jax.envs.builtin import gym, lookup, math, search, sokoban
-from agentrl_jax.envs.endpoint import RequestFailed
 from agentrl_jax.envs.environment import PROTOCOLS, Environment
-from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.judge import Judge
 from agentrl_jax.envs.mcp_servers import mcp_tools
+from agentrl_jax.envs.retriever import Retriever
 from agentrl_jax.envs.sandbox import SandboxOptions
-from agentrl_jax.envs.waiting import resolve
 from agentrl_jax.errors import UsageError, blamed
 from agentrl_jax.options import Options, option
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
@@ -30,6 +28,7 @@ _FACTORIES: dict[str, Callable[..., Environment]] = {
     "frozenlake": gym.frozenlake,
     "gym": gym.gym,
 }
+_TRIALS = 8  # Questions with which a retrieval server is tried.
 NAMES = (*_FACTORIES, "search", "math")
 _CHOICES = f"{', '.join(NAMES)} or package.module:factory"
 
@@ -62,7 +61,15 @@ class EnvOptions(Options):
 @dataclasses.dataclass(frozen=True)
 class SearchOptions(Options):
     corpus: str | None = option(None, "Files of documents. Unset: the tasks' own paragraphs.")
-    search_results: int = option(3, "Pages shown per search.", low=1)
+    search_results: int = option(3, "Pages shown per search.", low=1, high=100)
+    retriever_url: str | None = option(None, "A retrieval server, in place of --corpus.")
+    retriever_timeout: float = option(60.0, "Seconds for one request to it.", low=0.001)
+    retriever_patience: float = option(600.0, "Seconds of its outage before the run stops.", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.corpus and self.retriever_url:
+            raise UsageError("Pass --corpus or --retriever_url, not both.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,17 +106,24 @@ class Environments:
 
     def make(self, tasks: Sequence[Task]) -> Environment:
         """A search without a corpus reads the paragraphs of `tasks`."""
-        if self.name != "search" or build(SearchOptions, self._values).corpus:
+        options = build(SearchOptions, self._values)
+        if self.name != "search" or options.corpus:
             return self._shared
+        if url := options.retriever_url:
+            trials = [task.question for task in tasks[:_TRIALS]]
+            waits = options.retriever_timeout, options.retriever_patience
+            return self._search(Retriever(url, options.search_results, trials, *waits).search)
         pages = dict.fromkeys(page for task in tasks for page in own_paragraphs(task.columns))
         if not pages:
-            raise UsageError("These tasks have no paragraphs to search: pass --corpus=FILE.")
-        return self._customised(self._search(list(pages)))
+            raise UsageError(
+                "These tasks have no paragraphs to search: pass --corpus or --retriever_url."
+            )
+        return self._search(Bm25(list(pages)).search)
 
     @functools.cached_property
     def _shared(self) -> Environment:
         if self.name == "search":
-            return self._customised(self._search(read_documents(self._values["corpus"])))
+            return self._search(Bm25(read_documents(self._values["corpus"])).search)
         if self.name == "math":
             return self._customised(math.math(build(SandboxOptions, self._values)))
         factory = _FACTORIES.get(self.name) or load(self.name, "env")
@@ -130,9 +144,9 @@ class Environments:
             raise UsageError(f"--env={self.name} gave {env!r:.60}, not an envs.Environment.")
         return self._customised(env)
 
-    def _search(self, pages: Sequence[Document]) -> Environment:
+    def _search(self, retrieve: search.Retrieve) -> Environment:
         results = build(SearchOptions, self._values).search_results
-        return search.search(Bm25(pages).search, results, self._options.protocol or "tags")
+        return self._customised(search.search(retrieve, results, self._options.protocol or "tags"))
 
     def _customised(self, env: Environment) -> Environment:
         names = "protocol", "answer_format", "system_prompt", "instruction"
@@ -166,7 +180,6 @@ class Environments:
 
 
 def _judge(values: Values) -> Judge:
-    """It is asked once at the start, so that a wrong address or model costs no rollout."""
     options = build(JudgeOptions, values)
     judge = Judge(
         require(values, "judge_url"),
@@ -175,9 +188,5 @@ def _judge(values: Values) -> Judge:
         requests_per_minute=options.judge_rate,
         cache=options.judge_cache,
     )
-    trial = ({"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"})
-    try:
-        resolve(judge(Task("1 + 1?", ("2",)), Episode(messages=trial, answer="2")))
-    except RequestFailed as error:
-        raise UsageError(f"The judge at --judge_url failed a trial: {error}.") from None
+    judge.check()
     return judge

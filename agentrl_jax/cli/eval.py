@@ -1,6 +1,7 @@
 """`agentrl eval`."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,24 +9,40 @@ from agentrl_jax import hosts
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build, require
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.model import CheckpointOptions, ModelOptions
 from agentrl_jax.cli.progress import progress
+from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.runs.folder import write_lines
+from agentrl_jax.runs.storage import locate
 from agentrl_jax.training.evaluation import Evaluator
 from agentrl_jax.training.policy import open_policy
+from agentrl_jax.training.summary import table
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalOptions(Options):
     seed: int = option(0, "For sampling, at a temperature above 0.", low=0)
+    samples: int = option(1, "Paths per task. More than one gives pass@k.", low=1, high=4096)
+    predictions: str | None = option(None, "A JSON Lines file to write, with every episode.")
 
 
 FLAGS = Flags(
     "eval",
-    *(ModelOptions, *task_flags.GROUPS, EvalOptions, Sampling, EngineOptions, DeviceOptions),
+    *(
+        ModelOptions,
+        CheckpointOptions,
+        *task_flags.GROUPS,
+        EvalOptions,
+        Sampling,
+        EngineOptions,
+        DeviceOptions,
+    ),
     temperature=0.0,
 )
 
@@ -35,10 +52,32 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     build(DeviceOptions, values).connect(deterministic=values["deterministic"])
     name, dtype = require(values, "model"), build(ModelOptions, values).compute_dtype
     sampling, engine = build(Sampling, values), build(EngineOptions, values)
-    seed, replicas = build(EvalOptions, values).seed, MeshReplicas.parse(values["mesh"])
+    options, replicas = build(EvalOptions, values), MeshReplicas.parse(values["mesh"])
+    if options.samples > 1 and not sampling.temperature:
+        raise UsageError("Greedy samples are all equal. With --samples, set a --temperature.")
+    step = build(CheckpointOptions, values).choose(name)
+    _write(options.predictions, None)
     env, tasks = (setup := task_flags.Setup(values)).evaluation()
-    policy = open_policy(name)
+    policy = open_policy(name, step)
     rules = setup.rules(env, policy)
-    evaluator = Evaluator(policy.config, dtype, replicas, rules, tasks, sampling, engine)
+    evaluator = Evaluator(
+        policy.config, dtype, replicas, rules, tasks, sampling, engine, options.samples
+    )
     with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
-        return evaluator(replicas.share(policy.read_params()), seed, advance) | setup.report
+        summary, rows = evaluator(replicas.share(policy.read_params()), options.seed, advance)
+    _write(options.predictions, rows)
+    _log.info("\n%s\n", table(summary))
+    return summary | setup.report
+
+
+def _write(name: str | None, rows: list[dict[str, Any]] | None) -> None:
+    """Without rows, it only tries the place, so that no evaluation is lost for want of one."""
+    if not name or not hosts.is_first():
+        return
+    try:
+        if (path := locate(name)).exists() and path.read_bytes()[:8] not in (b"", b'{"task":'):
+            raise UsageError(f"--predictions={name} holds something else. Choose another file.")
+        if rows or not path.exists():
+            write_lines(path, rows or [])
+    except OSError as error:
+        raise UsageError(f"Cannot write --predictions={name}: {error.strerror}.") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl_jax import hardware
 from agentrl_jax.cli.flags import Flags, build, require
-from agentrl_jax.cli.model import MODEL_HELP
+from agentrl_jax.cli.model import MODEL_HELP, CheckpointOptions
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 from agentrl_jax.training.policy import export, open_policy
@@ -20,7 +20,7 @@ class ExportOptions(Options):
     dtype: str = option("float32", "Of the weights.", choices=hardware.DTYPES)
 
 
-FLAGS = Flags("export", ExportOptions)
+FLAGS = Flags("export", ExportOptions, CheckpointOptions)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
@@ -28,5 +28,6 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     dtype, output = build(ExportOptions, values).dtype, Path(require(values, "output")).expanduser()
     if "://" in values["output"]:
         raise UsageError(f"--output={values['output']}: it must be a local folder.")
-    export(open_policy(require(values, "model")), output.resolve(), dtype)
+    step = build(CheckpointOptions, values).choose(require(values, "model"))
+    export(open_policy(values["model"], step), output.resolve(), dtype)
     return {"output": str(output)}

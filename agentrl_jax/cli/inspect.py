@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.cli import tasks as task_flags
+from agentrl_jax.cli.environments import EnvOptions
 from agentrl_jax.cli.flags import Flags, Values, build
 from agentrl_jax.data.conversations import parse_conversation
 from agentrl_jax.data.documents import TEXT_COLUMNS, own_paragraphs, parse_documents
@@ -53,6 +54,8 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         raise UsageError(f"Remove --model: the file holds {result['kind']}, which are no prompts.")
     if values["model"]:
         result |= _prompt(values)
+    elif values["eval_data"] and build(EnvOptions, values).name:
+        _log.warning("Without --model, the environment's flags are not checked.")
     return result
 
 
@@ -96,7 +99,7 @@ def _tasks(tasks: Sequence[Task]) -> dict[str, Any]:
         "sources": dict(collections.Counter(task.source for task in tasks)),
         "columns": list(dict.fromkeys(name for task in tasks for name in task.columns)),
         "blank_answers": sum(not task.answers for task in tasks),
-        "repeats": len(tasks) - len(set(map(question_key, tasks))),
+        "repeats": len(tasks) - len({(question_key(t), str(t.columns.get("seed"))) for t in tasks}),
         "paragraphs": len({page for task in tasks for page in own_paragraphs(task.columns)}),
         "first": [
             {"question": task.question, "answers": list(task.answers), "source": task.source}

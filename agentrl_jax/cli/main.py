@@ -18,6 +18,9 @@ COMMANDS = {
     "eval": "Score a model on tasks.",
     "export": "Write a model as a Hugging Face folder.",
     "inspect": "Show how a data FILE is read and, with --model and --env, the prompt.",
+    "prepare": "Download the paper's seven benchmarks, and split them.",
+    "index": "Build a search index on disk. Run it again to resume.",
+    "retriever": "Serve an index over Search-R1's protocol.",
     "plan": "Say whether a training recipe fits a TPU slice or some GPUs, without them.",
     "bench": "Time the rollout and the update on a fixed workload.",
 }

@@ -29,7 +29,8 @@ _ADJUSTABLE = {
     *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
     *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
     *("tool_timeout", "tool_workers", "deterministic", "profile", "unsafe_code"),
-    *("judge_url", "judge_rate", "judge_cache"),
+    *("judge_url", "judge_rate", "judge_cache", "keep_best"),
+    *("retriever_url", "retriever_timeout", "retriever_patience"),
 }
 _OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
 _SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.

@@ -1,13 +1,19 @@
 """The accepted answers in a column's value."""
 
 import ast
+import json
 import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST_IN_A_CELL = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]")
+_OBJECT_IN_A_CELL = re.compile(
+    rf"""^\{{.*?["'](?:text|target)["']: *(?:array\()?({_LIST_IN_A_CELL.pattern})""", re.S
+)
 _WORKED_SOLUTION = re.compile(r"(?:^|\n)#### *(.+)\Z")  # GSM8K's.
 
 
@@ -20,16 +26,30 @@ def accepted_answers(value: Any) -> Iterator[str]:
             yield from accepted_answers(item)
     elif isinstance(value, float):
         if not math.isnan(value):  # A column of years with one gap is saved as floats.
-            yield str(int(value) if value.is_integer() else value)
+            yield str(int(value) if value.is_integer() else _shortest(value))
     elif value is not None:
         yield from filter(None, map(str.strip, _in_text(str(value).strip())))
 
 
+def _shortest(value: float) -> float | np.float32:
+    """A float32 of 0.1 arrives as 0.10000000149011612."""
+    return np.float32(value) if abs(value) < 1e38 and float(np.float32(value)) == value else value
+
+
 def _in_text(text: str) -> list[str]:
     if _LIST_IN_A_CELL.fullmatch(text):  # As JSON, Python or NumPy write it.
-        return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
+        return [_unquoted(item) for item in re.findall(_QUOTED, text)]
+    if exported := _OBJECT_IN_A_CELL.search(text):
+        return _in_text(exported[1])
     if final := _WORKED_SOLUTION.search(text):
         return [final[1].replace(",", "")]
     if re.fullmatch(r"-?\d+\.0", text):  # A whole number saved as a float, or a version.
         return [text.removesuffix(".0"), text]
     return text.split("<|answer_split|>")
+
+
+def _unquoted(item: str) -> str:
+    try:
+        return json.loads(item)
+    except ValueError:
+        return ast.literal_eval(item)

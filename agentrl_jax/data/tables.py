@@ -15,7 +15,8 @@ _DELIMITERS = ",\t;|"
 _LINES_ABOVE_HEADER = 20
 _LONGEST_CELL = 2**24
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+")
-_THOUSANDS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_MARKDOWN = re.compile(r"```|:?-{3,}:?")  # A fence, or the rule under a header.
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,9 +47,7 @@ def table_rows(text: str, name: str, headers: Collection[str]) -> list[tuple[str
                 f"Put a cell that holds {delimiter!r} in double quotes."
             )
         is_header = [column_key(cell) for cell in cells[: len(keys)]] == keys
-        if (
-            any(cells) and not is_header and cells != ["```"]
-        ):  # That ends a block pasted from a chat.
+        if not is_header and not all(map(_MARKDOWN.fullmatch, filter(None, cells))):
             cells = [_with_point(cell, place) if delimiter == ";" else cell for cell in cells]
             cells += [""] * (len(keys) - len(cells))
             rows.append((f"line {line}", {k: v for k, v in zip(keys, cells, strict=False) if k}))
@@ -56,9 +55,9 @@ def table_rows(text: str, name: str, headers: Collection[str]) -> list[tuple[str
 
 
 def _find_header(lines: Sequence[str], name: str, known: set[str]) -> tuple[int, str]:
-    def fit(choice: tuple[int, str]) -> tuple[int, int, int]:
+    def fit(choice: tuple[int, str]) -> tuple[int, ...]:
         cells = [column_key(cell.strip().strip('"')) for cell in lines[choice[0]].split(choice[1])]
-        return len(known.intersection(cells)), -choice[0], len(cells)
+        return len(known.intersection(cells)), "question" in cells, -choice[0], len(cells)
 
     tops = range(min(len(lines), _LINES_ABOVE_HEADER + 1))
     best = max(((top, delimiter) for top in tops for delimiter in _DELIMITERS), key=fit)
@@ -79,6 +78,12 @@ def _split(lines: Sequence[str], top: int, delimiter: str, name: str) -> list[tu
         reader, rows, line = csv.reader(lines[top:], strict=True, **options), [], top + 1
         try:
             for cells in reader:
+                if quoting == csv.QUOTE_NONE and any(
+                    c[:1] == '"' and c.count('"') % 2 for c in cells
+                ):
+                    raise csv.Error("a quote is left open")
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise csv.Error("a quote runs over several rows")
                 rows.append((line, [cell.strip() for cell in cells]))
                 line = top + reader.line_num + 1
             return rows
@@ -89,9 +94,9 @@ def _split(lines: Sequence[str], top: int, delimiter: str, name: str) -> list[tu
 
 def _with_point(cell: str, place: str) -> str:
     """Spreadsheets that separate cells with semicolons write 3.5 as 3,5."""
-    if _THOUSANDS_COMMA.fullmatch(cell):
+    if _MAYBE_THOUSANDS.fullmatch(cell):
         raise UsageError(
-            f"{place}: {cell} may be {cell.replace(',', '.')} or {cell.replace(',', '')}. "
-            "Write one of those."
+            f"{place}: {cell} may be a whole number or a fraction. Write it as "
+            f"{re.sub('[.,]', '', cell)} or as {cell.replace(',', '.')}0."
         )
     return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -48,6 +49,8 @@ class Endpoint:
                 raise httpx.InvalidURL("it must start with http:// or https://")
         except httpx.InvalidURL as error:
             raise UsageError(f"{flag}={url}: {error}.") from None
+        if key and not re.fullmatch(r"[!-~]+", key := key.strip()):
+            raise UsageError(f"The key for {flag} holds a space or a character that no key has.")
         self.name = f"{flag} ({address.copy_with(userinfo=b'')})"
         self._url, self._timeout, self._attempts = url, timeout, attempts
         self._gap, self._next_start = 60 / per_minute if per_minute else 0.0, 0.0

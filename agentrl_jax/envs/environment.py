@@ -45,9 +45,11 @@ class Environment:
       world: makes a `World`, on which the policy acts through the tool `action`.
       fork: how a branch gets its world: by "copy", by "replay" of its actions after a seeded reset,
         or None if actions have side effects.
+      idle_reward: for each of `--max_turns` that is left when the policy stops acting early.
       context: if set, every turn after the first starts afresh, with `context(task, episode)` in
         the place of the question.
-      generate: makes the task with a given name, so that no data files are needed.
+      generate: makes the task with a given name, so that no data files are needed. A name starts
+        with "eval/" if the task must be one that training never meets.
       demonstrate: `demonstrate(task, rng)` scripts the moves that `agentrl sft` trains on.
     """
 
@@ -60,6 +62,7 @@ class Environment:
     answer_format: str | None = None
     world: Callable[[], World] | None = None
     fork: str | None = "copy"
+    idle_reward: float = -1.0
     context: Callable[[Task, Episode], str] | None = None
     generate: Callable[[str], Task] | None = None
     demonstrate: Callable[[Task, random.Random], Iterable[Move]] | None = None

@@ -7,12 +7,13 @@ import os
 import re
 import sqlite3
 import weakref
+from pathlib import Path
 from typing import Any
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.endpoint import Endpoint
+from agentrl_jax.envs.endpoint import Endpoint, RequestFailed
 from agentrl_jax.envs.episode import Episode
-from agentrl_jax.envs.waiting import in_line
+from agentrl_jax.envs.waiting import in_line, resolve
 from agentrl_jax.errors import UsageError
 
 KEY_VARIABLE = "JUDGE_API_KEY"
@@ -61,22 +62,15 @@ class Judge:
         )
         self._asking = weakref.WeakValueDictionary[str, asyncio.Lock]()
         try:
+            if cache:
+                (cache := Path(cache).expanduser()).parent.mkdir(parents=True, exist_ok=True)
             self._cache = sqlite3.connect(cache or ":memory:", check_same_thread=False)
             self._cache.execute("CREATE TABLE IF NOT EXISTS scores (key PRIMARY KEY, score)")
-        except sqlite3.Error as error:
+        except (OSError, sqlite3.Error) as error:
             raise UsageError(f"Cannot use --judge_cache={cache}: {error}.") from None
 
     async def __call__(self, task: Task, episode: Episode) -> float:
-        evidence = {
-            "transcript": episode.messages,
-            "final_answer": episode.answer,
-            "reference_answers": task.answers,
-        }
-        messages = [
-            {"role": "system", "content": self._brief},
-            {"role": "user", "content": json.dumps(evidence, ensure_ascii=False)},
-        ]
-        body = {"model": self._model, "messages": messages, "temperature": 0}
+        body = self._request(task, episode)
         key = hashlib.sha256(json.dumps(body).encode()).hexdigest()
         with in_line():
             async with self._asking.setdefault(key, asyncio.Lock()):  # Equal episodes ask once.
@@ -87,6 +81,27 @@ class Judge:
                 with self._cache:
                     self._cache.execute("REPLACE INTO scores VALUES (?, ?)", (key, score))
                 return score
+
+    def check(self) -> None:
+        """Asks once, whatever the cache holds, so that a wrong address or key costs no rollout."""
+        trial = ({"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"})
+        body = self._request(Task("1 + 1?", ("2",)), Episode(messages=trial, answer="2"))
+        try:
+            resolve(self._endpoint.post(body, _read_score))
+        except RequestFailed as error:
+            raise UsageError(f"{self._endpoint.name} failed a trial: {error}.") from None
+
+    def _request(self, task: Task, episode: Episode) -> dict[str, Any]:
+        evidence = {
+            "transcript": episode.messages,
+            "final_answer": episode.answer,
+            "reference_answers": task.answers,
+        }
+        messages = [
+            {"role": "system", "content": self._brief},
+            {"role": "user", "content": json.dumps(evidence, ensure_ascii=False)},
+        ]
+        return {"model": self._model, "messages": messages, "temperature": 0}
 
 
 def _read_score(reply: Any) -> float:

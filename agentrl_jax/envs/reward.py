@@ -10,7 +10,11 @@ from collections.abc import Mapping, Sequence
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
-_NUMBER = re.compile(r"[$€£]? ?([-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)) ?%?\.?")
+_NUMBER = re.compile(
+    r"[$€£]? ?([-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,3})?) ?%?\.?"
+)
+_MEANINGFUL = re.compile(r"(?<=\d)[^\w\s]+(?=\d)|[-./](?=\d)|^-|(?<=\d)/|#")
+_PAPER_TOOLS = ("search", "python")
 _VERDICTS = {"yes", "no", "noanswer"}
 
 
@@ -33,6 +37,7 @@ def score_response(
     *,
     check_format: bool = True,
     multi_tool_bonus: bool = False,
+    tools: Sequence[str] = _PAPER_TOOLS,
 ) -> Score:
     """−1 for a malformed response, else exact match (but 0 if the answer has no word in a gold).
 
@@ -43,8 +48,9 @@ def score_response(
       check_format: whether the response must also pass `has_format`.
       multi_tool_bonus: pay F1 + 0.1 for a partly right answer that used both search and Python.
         The authors' code always does, which lets a partial match beat an exact one.
+      tools: the tags of calls.
     """
-    if answer is None or (check_format and not has_format(response)):
+    if answer is None or (check_format and not has_format(response, tools)):
         return Score(-1.0, well_formed=False)
     guess, golds = normalize(answer), [normalize(text) for text in gold]
     em, f1 = float(guess in golds), max((_f1(guess, text) for text in golds), default=0.0)
@@ -53,7 +59,7 @@ def score_response(
     return Score(em if f1 > 0 else 0.0, em, f1, answer)
 
 
-def has_format(response: str) -> bool:
+def has_format(response: str, tools: Sequence[str] = _PAPER_TOOLS) -> bool:
     """Whether it has paired think tags, one boxed answer, and a result after every call."""
     answer = response.partition("<answer>")[2].rpartition("</answer>")[0]
     return (
@@ -61,7 +67,7 @@ def has_format(response: str) -> bool:
         and response.count("<answer>") == response.count("</answer>") == 1
         and "\\boxed{" in answer
         and "}" in answer
-        and all(_calls_are_answered(response, tag) for tag in ("search", "python"))
+        and all(_calls_are_answered(response, tag) for tag in tools)
     )
 
 
@@ -75,9 +81,19 @@ def same_answer(answer: str, gold: str) -> bool:
     answer, gold = (unicodedata.normalize("NFKC", text).casefold() for text in (answer, gold))
     if None not in (numbers := [_number(answer), _number(gold)]):
         return numbers[0] == numbers[1]
-    bare = ["".join(c for c in t if unicodedata.category(c)[0] != "P") for t in (answer, gold)]
-    words = [normalize(text) or text.strip() for text in bare]
+    words = [
+        _ARTICLES.sub(" ", bare := _without_punctuation(t)).split() or bare.split()
+        for t in (answer, gold)
+    ]
     return words[0] == words[1] if all(words) else answer.strip() == gold.strip()
+
+
+def _without_punctuation(text: str) -> str:
+    """What may be part of a number or formula stays."""
+    text = text.strip().replace("−", "-")
+    kept = {at for match in _MEANINGFUL.finditer(text) for at in range(*match.span())}
+    marks = (unicodedata.category(c)[0] == "P" and at not in kept for at, c in enumerate(text))
+    return "".join(c for c, is_mark in zip(text, marks, strict=True) if not is_mark)
 
 
 def _number(text: str) -> decimal.Decimal | None:

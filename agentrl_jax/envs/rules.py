@@ -181,7 +181,11 @@ class Rules:
             events += ["invalid_calls"] * bool(call.error)
             result = Outcome(error=call.error) if call.error else answers.pop(0)
             is_action = self._is_action(call) and not call.error
-            if result.error and (is_action or not self.dialogue.protocol.shows_errors):
+            # A late side effect may still take place, so nothing can safely follow it.
+            is_final = is_action or (
+                result.timed_out and self.dialogue.tools[call.name].side_effects
+            )
+            if result.error and (is_final or not self.dialogue.protocol.shows_errors):
                 end = End.INVALID_CALL if call.error else End.TOOL_FAILURE
                 return Transition(self._ended(state, end), events=events)
             if is_action:
@@ -201,7 +205,7 @@ class Rules:
         def score() -> Score:
             if worlds and state.world:
                 worlds.leave(state.world)
-                own = scoring.score_world(episode, state.world.last)
+                own = scoring.score_world(env, episode, state.world.last, self.limits.max_turns)
             else:
                 strict = training and self.dialogue.format == "paper"
                 own = scoring.score_answer(env, task, episode, state.response, check_format=strict)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.environment import Environment, tools_of
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score, score_response
 from agentrl_jax.envs.waiting import resolve
@@ -20,7 +20,9 @@ def score_answer(
     env: Environment, task: Task, episode: Episode, response: str, *, check_format: bool
 ) -> Score:
     """−1 without a well-formed answer; else 1 for an exact match, and 0 for any other."""
-    score = score_response(response, episode.answer, task.answers, check_format=check_format)
+    score = score_response(
+        response, episode.answer, task.answers, check_format=check_format, tools=[*tools_of(env)]
+    )
     if not task.answers:
         return dataclasses.replace(score, em=math.nan, f1=math.nan)
     if env.same_answer and score.well_formed:
@@ -29,12 +31,14 @@ def score_answer(
     return score
 
 
-def score_world(episode: Episode, last: Step) -> Score:
-    """The turns' rewards, less 1 for stopping early, which would otherwise dodge their costs."""
+def score_world(env: Environment, episode: Episode, last: Step, max_turns: int) -> Score:
+    """The turns' rewards. Stopping early must not be a way to dodge their costs."""
     if episode.end == End.TOOL_FAILURE:
         raise ValueError("the episode was cut short by a failure")
     played_out = last.done or episode.end == End.OUT_OF_TURNS
-    reward = sum(episode.turn_rewards) - (not played_out)
+    reward = (
+        sum(episode.turn_rewards) + (not played_out) * (max_turns - episode.calls) * env.idle_reward
+    )
     return Score(reward, float(last.solved), float(last.solved), well_formed=played_out)
 
 

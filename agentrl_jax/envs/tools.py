@@ -15,10 +15,10 @@ from agentrl_jax.text.protocols import ToolSchema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = Mapping[str, Any]
-_ATTEMPTS = 4  # Of a tool that raises or returns nothing, all within one deadline.
+_ATTEMPTS = 4  # Of a tool that raises, all within one deadline.
 
 
-def tool(*, side_effects: bool = False, cache: bool = False) -> Callable[[Function], Function]:
+def tool(function: Any = None, /, *, side_effects: bool = False, cache: bool = False) -> Any:
     """Says how a tool may be run. A function needs this only if it sets one of the two.
 
     Args:
@@ -33,7 +33,7 @@ def tool(*, side_effects: bool = False, cache: bool = False) -> Callable[[Functi
         function.tool_options = {"side_effects": side_effects, "cache": cache}  # type: ignore[attr-defined]
         return function
 
-    return declare
+    return declare(function) if function else declare
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +55,7 @@ class Tool:
             return _as_text(resolve(self.function(task, arguments))) or "Done."
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                if text := _as_text(resolve(self.function(task, arguments))):
-                    return text
-                raise ValueError("it returned nothing")
+                return _as_text(resolve(self.function(task, arguments))) or "No result."
             except Exception as error:
                 if not attempts_left or is_late() or isinstance(error, Halt):
                     raise

@@ -27,7 +27,7 @@ class Step:
 
 
 class World(Protocol):
-    """Both methods may be async. A `close()` is called, if there is one, when a world is left."""
+    """Both methods may be async. Unless it is forked by copy, its `close()` is called, if any."""
 
     def reset(self, task: Task, seed: int) -> str:
         """Starts an episode, and returns the first observation. A task always has one seed."""
@@ -92,7 +92,11 @@ class Worlds:
             return world
         assert self.fork or not snapshot.history
         world, opening = self._reset(task)
-        _check_same(opening, snapshot.opening, "its reset")
+        if opening != snapshot.opening:
+            raise Halt(
+                f"The world diverged at its reset: {opening!r:.150} was {snapshot.opening!r:.150}. "
+                "A task's paths share one prompt, so one seed must give one first observation."
+            )
         for number, (action, step) in enumerate(snapshot.history, 1):
             _check_same(_step(world, action), step, f"action {number}, {action!r:.40}")
         return world

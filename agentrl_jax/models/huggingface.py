@@ -1,6 +1,7 @@
 """Reading and writing the configuration and weights of a Hugging Face folder."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,12 @@ _LAYER_NAMES = {
 }
 
 
-def download(name: str, *, with_weights: bool) -> Path:
-    """The cached folder of a model on the hub. Without a network, an earlier download serves."""
+def find_folder(name: str, flag: str, *, with_weights: bool = True) -> Path:
+    """A local folder, or a download from the hub. Without a network, an earlier download serves."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UsageError(f"{flag}={name} is neither a folder nor a name on the hub.")
     import huggingface_hub
 
     files = [
@@ -37,7 +42,7 @@ def download(name: str, *, with_weights: bool) -> Path:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"--model={name} is no folder, and the hub said: {reason}") from error
+        raise UsageError(f"{flag}={name} is no folder, and the hub said: {reason}") from error
 
 
 def read_config(folder: Path) -> ModelConfig:

@@ -4,8 +4,10 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from etils import epath
 
 from agentrl_jax.errors import UsageError
 from agentrl_jax.runs.storage import append, is_remote, locate, write_whole
@@ -24,6 +26,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.reference = self.path / "reference"
         self.trees = self.path / "trees"
+        self.predictions = self.path / "predictions"
         self.profile = self.path / "profile"
         self._manifest = self.path / "run.json"
 
@@ -97,13 +100,39 @@ class RunFolder:
     def add_trees(self, step: int, trees: list[dict[str, Any]]) -> None:
         write_whole(self.trees / f"{step}.json", to_json(trees) + "\n")
 
+    def add_predictions(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        write_lines(self.predictions / f"{step}.jsonl", rows)
+
     def rewind(self, step: int) -> None:
         """Forgets the records of the steps after `step`, which are about to be run again."""
         kept = (record for record in self.read_metrics() if record["step"] <= step)
-        write_whole(self.metrics, "".join(to_json(record) + "\n" for record in kept))
-        for path in self.trees.glob("*.json"):
+        write_lines(self.metrics, kept)
+        for path in (*self.trees.glob("*.json"), *self.predictions.glob("*.jsonl")):
             if path.stem.isdecimal() and int(path.stem) > step:
                 path.unlink()
+
+
+def scores_by_step(records: Iterable[Mapping[str, Any]], name: str) -> dict[int, float]:
+    """An evaluation's score, named as `em`, `by_benchmark.em` or `by_source.nq.f1`."""
+
+    def find(values: Any, rest: str) -> Any:
+        if not isinstance(values, Mapping) or rest in values:
+            return values[rest] if isinstance(values, Mapping) else None
+        inner = (
+            find(values[key], rest[len(key) + 1 :]) for key in values if rest.startswith(f"{key}.")
+        )
+        return next((value for value in inner if value is not None), None)
+
+    found = {
+        record["step"]: find(record, "eval_" + name.removeprefix("eval_")) for record in records
+    }
+    return {
+        step: x for step, x in found.items() if isinstance(x, int | float) and not math.isnan(x)
+    }
+
+
+def write_lines(path: epath.Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_whole(path, "".join(to_json(row) + "\n" for row in rows))
 
 
 def check_format(version: int, place: object) -> None:

@@ -61,9 +61,9 @@ def append(path: epath.Path, text: str) -> None:
             file.write(text)
 
 
-def locked(folder: epath.Path) -> contextlib.AbstractContextManager[None]:
+def locked(folder: epath.Path, flag: str = "--run_dir") -> contextlib.AbstractContextManager[None]:
     """Refuses a folder that a living process holds, and holds it otherwise."""
-    busy = UsageError(f"Another process is using --run_dir={folder}. Stop it, or wait for it.")
+    busy = UsageError(f"Another process is using {flag}={folder}. Stop it, or wait for it.")
     return (_lease if is_remote(folder) else _file_lock)(folder / ".lock", busy)
 
 

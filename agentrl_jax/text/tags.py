@@ -83,6 +83,8 @@ def _described(tool: ToolSchema) -> str:
     )
     body = _sole_parameter(tool) or (f"{{{fields}}}" if fields else "")
     lines = [f"<{tool.name}>{body}</{tool.name}> {tool.description}".strip()]
+    if _sole_parameter(tool) and len(properties) > 1:
+        lines.append(f"  Or: <{tool.name}>{{{fields}}}</{tool.name}>")
     for name, part in properties.items():
         notes = [part.get("description", ""), "" if name in required else "Optional."]
         plain = ("type", "description", "default")

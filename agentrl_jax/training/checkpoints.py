@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,12 +27,15 @@ class Progress(NamedTuple):
 class Checkpoints:
     """Writes `checkpoints/STEP` in the background. Use as a context manager.
 
-    It keeps the newest `keep`, and deletes an older one only once its successor is whole.
+    It keeps the newest `keep` and the step `best`. It deletes one only once a new one is whole.
     """
 
     def __init__(self, run: RunFolder, keep: int):
-        self._run = run
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._run, self._keep = run, keep
+        self.best: int | None = None
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self, cleanup_tmp_directories=True
+        )
         with self._explained():
             self._manager = ocp.CheckpointManager(run.checkpoints, options=options)
 
@@ -53,6 +56,11 @@ class Checkpoints:
         )
         with self._explained():
             self._manager.save(progress.step, args=items, force=True)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax asks this as a save begins, with the new step among `checkpoints`."""
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        return [step in (self.best, *sorted(steps)[-self._keep :]) for step in steps]
 
     def save_reference(self, reference: Params) -> None:
         """The frozen weights never change, so the run holds one copy for all its checkpoints."""

@@ -1,13 +1,11 @@
-"""Scoring a policy on tasks, with one path each."""
+"""Scoring a policy on tasks, with independent paths."""
 
 import collections
 import logging
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.reward import Score
 from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
@@ -15,14 +13,22 @@ from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.replicas import Replicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
+from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.rollout.sampling import Sampling
-from agentrl_jax.training.metrics import mean_scores, rollout_metrics
+from agentrl_jax.training import predictions
+from agentrl_jax.training.predictions import Prediction
 
 _log = logging.getLogger(__name__)
+_PATHS_AT_ONCE = 8192  # Hosts exchange so many paths in one message.
+
+
+class Evaluation(NamedTuple):
+    summary: dict[str, Any]
+    predictions: list[Prediction]
 
 
 class Evaluator:
-    """A prompt over the limit counts as wrong. A task whose scorer fails is left out of `n`."""
+    """A prompt over the limit counts as wrong. `tasks` are the others."""
 
     def __init__(
         self,
@@ -33,45 +39,66 @@ class Evaluator:
         tasks: Sequence[Task],
         sampling: Sampling,
         options: EngineOptions,
+        samples: int = 1,
     ):
-        fits = [rules.fits(task) for task in tasks]
-        self.tasks = [task for task, fit in zip(tasks, fits, strict=True) if fit]
-        self._overlong = [task for task, fit in zip(tasks, fits, strict=True) if not fit]
-        problem = f"are longer than {rules.longest_prompt} tokens (see --max_prompt_tokens)"
-        if not self.tasks:
-            raise UsageError(f"All evaluation prompts {problem}.")
-        if self._overlong:
-            _log.warning(
-                "%d evaluation prompts %s and count as wrong.", len(self._overlong), problem
-            )
+        self._all, self._fits = tasks, fitting(rules, tasks)
+        self.tasks = [task for task, fit in zip(tasks, self._fits, strict=True) if fit]
+        self._at_once = min(len(self.tasks), max(_PATHS_AT_ONCE // samples, 1))
         self._engine = Engine(
-            config, dtype, replicas, rules, Growth(), sampling, options, len(self.tasks)
+            config, dtype, replicas, rules, Growth(samples), sampling, options, self._at_once
         )
 
     def __call__(
         self, params: Params, seed: int = 0, on_task: Callable[[], None] = lambda: None
-    ) -> dict[str, Any]:
-        rollouts, counts = self._engine.grow(
-            params, self.tasks, step_key(seed, 0), training=False, on_tree=on_task
+    ) -> Evaluation:
+        played, counts = list[list[Prediction]](), collections.Counter[str]()
+        for part, at in enumerate(range(0, len(self.tasks), self._at_once)):
+            tasks, key = (
+                self.tasks[at : at + self._at_once],
+                step_key(seed, part << 32),
+            )  # No step has that.
+            rollouts, own = self._engine.grow(params, tasks, key, training=False, on_tree=on_task)
+            played += map(_predictions, rollouts)
+            counts += own
+        return conclude(self._all, self._fits, played, counts)
+
+
+def fitting(rules: Rules, tasks: Sequence[Task]) -> list[bool]:
+    fits = [rules.fits(task) for task in tasks]
+    problem = f"are longer than {rules.longest_prompt} tokens (see --max_prompt_tokens)"
+    if not any(fits):
+        raise UsageError(f"All evaluation prompts {problem}.")
+    if not all(fits):
+        _log.warning("%d evaluation prompts %s and count as wrong.", fits.count(False), problem)
+    return fits
+
+
+def conclude(
+    tasks: Sequence[Task],
+    fits: Sequence[bool],
+    played: Sequence[list[Prediction]],
+    counts: collections.Counter[str],
+) -> Evaluation:
+    """`played` has the samples of each task that fits."""
+    remaining, samples = iter(played), len(played[0])
+    by_task = [
+        next(remaining) if fit else [predictions.overlong(task)] * samples
+        for task, fit in zip(tasks, fits, strict=True)
+    ]
+    rows = [
+        {"task": number, "sample": sample, **prediction}
+        for number, own in enumerate(by_task)
+        for sample, prediction in enumerate(own)
+    ]
+    return Evaluation(predictions.summarize(by_task, counts), rows)
+
+
+def _predictions(rollout: Rollout) -> list[Prediction]:
+    task, tree, episodes, scores = rollout
+    sampled = {node: int(tree.sampled[tree.span(node)].sum()) for node in tree.paths}
+    return [
+        predictions.predicted(
+            task, episode, scores.get(leaf), sum(sampled[node] for node in tree.paths[leaf])
         )
-        by_source = collections.defaultdict[str, list[Score]](list)
-        for rollout in rollouts:
-            by_source[rollout.task.source] += rollout.scores.values()
-        for task in self._overlong:
-            by_source[task.source].append(Score(math.nan))
-        overall = _summary([score for scores in by_source.values() for score in scores])
-        details = rollout_metrics(rollouts, counts)
-        return {
-            **overall,
-            **{
-                name: x
-                for name, x in details.items()
-                if name not in (*overall, "equal_reward_trees")
-            },
-            "overlong_prompts": len(self._overlong),
-            "by_source": {source: _summary(by_source[source]) for source in sorted(by_source)},
-        }
-
-
-def _summary(scores: Sequence[Score]) -> dict[str, Any]:
-    return {"n": len(scores), **mean_scores(scores)}
+        for leaf, episode in sorted(episodes.items())
+    ]

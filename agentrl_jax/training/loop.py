@@ -3,24 +3,27 @@
 import contextlib
 import dataclasses
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from agentrl_jax import hardware, hosts, preemption
-from agentrl_jax.errors import Halt
+from agentrl_jax.errors import Halt, UsageError
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.options import Options, option
 from agentrl_jax.preemption import Preempted
 from agentrl_jax.replicas import MeshReplicas
-from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.folder import RunFolder, scores_by_step
 from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
+from agentrl_jax.training.evaluation import Evaluation
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.profiling import traced
 from agentrl_jax.training.update import TrainState
 from agentrl_jax.training.updater import Updater
 
 _log = logging.getLogger(__name__)
+_SCORE_NAME = r"(eval_)?(by_benchmark\.|by_source\..+\.)?(em|f1|reward(_.+)?)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,17 @@ class RunOptions(Options):
     save_every: int = option(50, "Steps between checkpoints. The last is always saved.", low=1)
     keep_checkpoints: int = option(2, "How many of the newest to keep.", low=1)
     eval_every: int = option(0, "Steps between greedy evaluations. 0: none.", low=0)
+    keep_best: str | None = option(None, "Also keep the step with the best such score, as em.")
     profile: bool = option(False, "Write a JAX trace of this launch's third step, or its last.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep_best and not self.eval_every:
+            raise UsageError("--keep_best needs --eval_every=N.")
+        if self.keep_best and not re.fullmatch(_SCORE_NAME, self.keep_best):
+            raise UsageError(
+                f"--keep_best={self.keep_best}: name a score, as em or by_benchmark.f1."
+            )
 
 
 class StepResult(NamedTuple):
@@ -58,7 +71,7 @@ def train(
     replicas: MeshReplicas,
     run: RunFolder,
     options: RunOptions,
-    evaluate: Callable[[Params], dict[str, Any]] | None = None,
+    evaluate: Callable[[Params], Evaluation] | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Trains from the run's latest checkpoint, or from `policy`, and yields each step's metrics.
 
@@ -70,6 +83,8 @@ def train(
     with preemption.listening(), Checkpoints(run, options.keep_checkpoints) as checkpoints:
         state, progress = _start(trainer.updater, policy, replicas, run, checkpoints)
         saved, profiled = progress, options.profile and min(progress.step + 3, options.steps)
+        best = _best_so_far(run, options.keep_best)
+        checkpoints.best = max(best, key=best.__getitem__, default=None)
         try:
             for step in range(progress.step + 1, options.steps + 1):
                 with traced(run) if step == profiled else contextlib.nullcontext():
@@ -80,12 +95,15 @@ def train(
                 if evaluate and step % options.eval_every == 0:
                     with contextlib.ExitStack() as if_it_fails:  # The step is done all the same.
                         if_it_fails.callback(_record, run, record, trees)
-                        record |= _evaluation(evaluate, state.params)
+                        record |= _evaluation(evaluate, state.params, run, step)
                         if_it_fails.pop_all()
                 record["compiles"] = hardware.compilations() - compiled
                 _record(run, record, trees)
                 checkpoints.check()
-                if step % options.save_every == 0 or step == options.steps:
+                if options.keep_best and "eval_n" in record:
+                    best |= _scores([record], options.keep_best)
+                    checkpoints.best = max(best, key=best.__getitem__, default=None)
+                if step % options.save_every == 0 or step in (options.steps, checkpoints.best):
                     checkpoints.save(state, saved := progress)
                 yield record
                 if any(hosts.exchange(preemption.requested())):
@@ -115,11 +133,28 @@ def _start(
     return state, progress
 
 
-def _evaluation(evaluate: Callable[[Params], dict[str, Any]], params: Params) -> dict[str, Any]:
+def _best_so_far(run: RunFolder, name: str | None) -> dict[int, float]:
+    """The scores of the saved steps. Only the first host has rewound the metrics."""
+    scores = scores_by_step(run.read_metrics(), name) if name and hosts.is_first() else {}
+    saved = run.saved_steps()
+    return hosts.exchange({step: score for step, score in scores.items() if step in saved})[0]
+
+
+def _scores(records: list[dict[str, Any]], name: str) -> dict[int, float]:
+    if not (scores := scores_by_step(records, name)):
+        _log.warning("--keep_best=%s: this evaluation has no such score.", name)
+    return scores
+
+
+def _evaluation(
+    evaluate: Callable[[Params], Evaluation], params: Params, run: RunFolder, step: int
+) -> dict[str, Any]:
     with contextlib.suppress(Preempted):
-        scores = evaluate(params)
-        kept = "n", "em", "f1", "by_source", "scorer_failures", "overlong_prompts"
-        return {f"eval_{k}": x for k, x in scores.items() if k in kept or k.startswith("reward")}
+        summary, predictions = evaluate(params)
+        if hosts.is_first():
+            with run.writing():
+                run.add_predictions(step, predictions)
+        return {f"eval_{name}": value for name, value in summary.items()}
     _log.warning("SIGTERM cut the evaluation short, so this step has no scores.")
     return {}
 

@@ -3,7 +3,6 @@
 import atexit
 import dataclasses
 import functools
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -50,18 +49,24 @@ class Policy:
 def open_config(name: str) -> ModelConfig:
     """A model's shape, without fetching its weights."""
     run = RunFolder(name)
-    return huggingface.read_config(_local(run.model) if run.command() else _folder(name, False))
+    return huggingface.read_config(
+        _local(run.model)
+        if run.command()
+        else huggingface.find_folder(name, "--model", with_weights=False)
+    )
 
 
-def open_policy(name: str, *, with_weights: bool = True) -> Policy:
-    """A run folder stands for its latest checkpoint."""
+def open_policy(name: str, step: int | None = None, *, with_weights: bool = True) -> Policy:
+    """A run folder stands for the checkpoint of `step`, or else its latest."""
     if (run := RunFolder(name)).command():
         if not (steps := run.saved_steps()):
             raise UsageError(f"The run in {run.path} has no checkpoint yet.")
         config = huggingface.read_config(folder := _local(run.model))
-        read = functools.partial(restore_params, run, steps[-1], param_shapes(config))
+        read = functools.partial(restore_params, run, step or steps[-1], param_shapes(config))
     else:
-        config = huggingface.read_config(folder := _folder(name, with_weights))
+        config = huggingface.read_config(
+            folder := huggingface.find_folder(name, "--model", with_weights=with_weights)
+        )
         read = functools.partial(huggingface.read_weights, folder, config)
     chat = Chat.load(folder)
     if chat.tokenizer.size > config.vocab_size:
@@ -84,14 +89,6 @@ def export(policy: Policy, output: Path, dtype: str = "float32") -> None:
             partial.replace(output)
     except OSError as error:
         raise UsageError(f"Cannot write --output={output}: {error.strerror}.") from error
-
-
-def _folder(name: str, with_weights: bool) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise UsageError(f"--model={name} is neither a folder nor a run nor a name on the hub.")
-    return huggingface.download(name, with_weights=with_weights)
 
 
 def _local(folder: epath.Path) -> Path:

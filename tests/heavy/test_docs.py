@@ -60,7 +60,7 @@ def test_python_examples_run(code, workplace):
 @pytest.mark.parametrize("code", blocks("bash"))
 def test_other_examples_use_real_flags_and_targets(code, monkeypatch):
     monkeypatch.chdir(CHECKOUT)
-    for command, rest in re.findall(r"agentrl (\w+) (.*)", code.replace("\\\n", "")):
+    for command, rest in re.findall(r"agentrl (\w+) ([^>\n]*)", code.replace("\\\n", "")):
         arguments = [word for word in shlex.split(rest, comments=True) if "$" not in word]
         importlib.import_module(f"agentrl_jax.cli.{command}").FLAGS.parse(arguments)
     for target in re.findall(r"^make ([\w-]+)", code, re.M):

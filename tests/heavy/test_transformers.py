@@ -11,6 +11,7 @@ import pytest
 
 from agentrl_jax.models import decoder
 from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.retrieval.encoder import Encoder
 from agentrl_jax.training.policy import open_policy
 from tests import toys
 from tests.commands import agentrl
@@ -79,3 +80,9 @@ def test_smollm2_after_training_with_its_chat_template(tmp_path):
     # These three million logits reach 42, where float32's own rounding comes to about 1e-4.
     errors = np.abs(ours(run, tokens) - wanted["logits"])
     assert np.quantile(errors, 0.999) < 1e-4 and errors.max() < 2e-4
+
+
+def test_e5_gives_the_vectors_of_transformers(tmp_path):
+    texts = ["query: Kraków's river?", "passage: " + "The Vistula flows north. " * 80, "query: "]
+    wanted = theirs("intfloat/e5-small-v2", tmp_path, embed=texts)["vectors"]
+    np.testing.assert_allclose(Encoder("intfloat/e5-small-v2", "float32")(texts), wanted, atol=1e-5)

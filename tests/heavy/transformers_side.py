@@ -1,6 +1,6 @@
 """Runs in the torch environment: FOLDER REQUEST.json REPLY.npz.
 
-The request has "tokens" to score, or "messages" to render and score.
+The request has "tokens" to score, or "messages" to render and score, or texts to "embed".
 """
 
 import json
@@ -12,6 +12,18 @@ import torch
 import transformers
 
 folder, request, reply = sys.argv[1], json.loads(Path(sys.argv[2]).read_text()), sys.argv[3]
+if "embed" in request:
+    tokenizer, model = (
+        kind.from_pretrained(folder)
+        for kind in (transformers.AutoTokenizer, transformers.AutoModel)
+    )
+    alone = (
+        tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
+        for text in request["embed"]
+    )
+    means = torch.cat([model(**inputs).last_hidden_state.mean(1) for inputs in alone])
+    np.savez(reply, vectors=torch.nn.functional.normalize(means).detach().numpy())
+    sys.exit()
 tokens = request.get("tokens")
 if "messages" in request:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -1,12 +1,14 @@
 """Gymnasium's environments as worlds: `--env=gym`, and `--env=frozenlake` as an example."""
 
 import functools
+import itertools
 import re
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.builtin.splits import belongs
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.worlds import Step
 from agentrl_jax.errors import UsageError, import_extra
@@ -22,13 +24,14 @@ class GymWorld:
     """A `World` around a Gymnasium environment whose actions are discrete or text.
 
     An episode is solved if `info["is_success"]` says so or, without that, if it terminates with a
-    positive reward. A name that is no action changes nothing, and earns 0.
+    positive reward.
 
     Args:
       env: a new environment.
       actions: a name for each discrete action. Unset: their numbers.
       describe: `describe(env, observation)` is the text to show. Unset: the environment's "ansi"
         picture, or else the observation as it prints.
+      idle_reward: for a name that is no action. It changes nothing.
     """
 
     def __init__(
@@ -37,10 +40,12 @@ class GymWorld:
         *,
         actions: Sequence[str] | None = None,
         describe: Callable[[Any, Any], str] | None = None,
+        idle_reward: float = -1.0,
     ):
         import gymnasium
 
         self._env, self._describe, space = env, describe or _picture, env.action_space
+        self._idle_reward = idle_reward
         self._actions: dict[str, int] | None = None
         if isinstance(space, gymnasium.spaces.Discrete):
             numbers = range(space.start, space.start + space.n)
@@ -59,7 +64,7 @@ class GymWorld:
     def step(self, action: str) -> Step:
         choice = self._actions.get(action.strip().lower()) if self._actions else action
         if choice is None:
-            return Step(f"That is no action. {self.action_guide}")
+            return Step(f"That is no action. {self.action_guide}", self._idle_reward)
         observation, reward, terminated, truncated, info = self._env.step(choice)
         solved = bool(info.get("is_success", terminated and reward > 0))
         text = self._describe(self._env, observation)
@@ -69,7 +74,9 @@ class GymWorld:
         self._env.close()
 
 
-def gym(id: str, actions: Sequence[str] | None = None, **settings: Any) -> Environment:
+def gym(
+    id: str, actions: Sequence[str] | None = None, idle_reward: float = -1.0, **settings: Any
+) -> Environment:
     """`gymnasium.make(id, **settings)`, with a task for each seed."""
     gymnasium = import_extra("gymnasium", "gym", "--env=gym")
     probe = gymnasium.make(id, **settings)
@@ -77,7 +84,10 @@ def gym(id: str, actions: Sequence[str] | None = None, **settings: Any) -> Envir
     if "ansi" in probe.metadata.get("render_modes", ()):
         settings = {"render_mode": "ansi"} | settings
     return Environment(
-        world=lambda: GymWorld(gymnasium.make(id, **settings), actions=actions),
+        world=lambda: GymWorld(
+            gymnasium.make(id, **settings), actions=actions, idle_reward=idle_reward
+        ),
+        idle_reward=idle_reward,
         fork="replay",
         generate=functools.partial(_seeded, id),
     )
@@ -88,8 +98,8 @@ def frozenlake(size: int = 4, slippery: bool = False) -> Environment:
     gymnasium = import_extra("gymnasium", "gym", "--env=frozenlake")
     from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
-    if not 2 <= size <= 32:
-        raise UsageError("FrozenLake takes a size of 2 to 32.")
+    if not 3 <= size <= 32:
+        raise UsageError("FrozenLake takes a size of 3 to 32.")
 
     class NewMaps(gymnasium.Wrapper):  # type: ignore[name-defined]
         def reset(self, *, seed: int, options: None = None) -> Any:
@@ -101,7 +111,14 @@ def frozenlake(size: int = 4, slippery: bool = False) -> Environment:
         lake = NewMaps(gymnasium.make("FrozenLake-v1"))
         return GymWorld(lake, actions=["left", "down", "right", "up"], describe=_lake)
 
-    generate = functools.partial(_seeded, "frozenlake")
+    def generate(name: str) -> Task:
+        tasks = (_seeded("frozenlake", f"{name}/{attempt}") for attempt in itertools.count())
+        return next(
+            t
+            for t in tasks
+            if belongs(name, str(generate_random_map(size, seed=t.columns["seed"])))
+        )
+
     return Environment(instruction=_LAKE, world=make, fork="replay", generate=generate)
 
 

@@ -11,12 +11,14 @@ from typing import Any
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.reward import same_answer
 from agentrl_jax.envs.sandbox import Sandbox, SandboxOptions
 from agentrl_jax.envs.waiting import in_line
 from agentrl_jax.errors import Halt, import_extra
 
 _SECONDS_TO_START, _SECONDS_TO_VERIFY = 120, 5
 _CALCULATION = re.compile(r"<<([^=>]+)=[^>]*>>")  # As GSM8K's solutions mark them.
+_WORDS = re.compile(r"(?=.*[^\W\d]{4})[\w\s.,'-]+|[Yy]es|[Nn]o")
 _VERIFIER = """\
 import json, logging, sys, warnings
 logging.disable()
@@ -56,6 +58,8 @@ class Verifier:
     async def __call__(self, answer: str, gold: str) -> bool:
         if answer.strip() == gold:
             return True
+        if _WORDS.fullmatch(gold):  # As a product of symbols, "east" would equal "seat".
+            return same_answer(re.sub(r"\\text\w*", "", answer), gold)
         with in_line():
             async with self._lock:
                 try:

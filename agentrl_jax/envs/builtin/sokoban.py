@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.builtin.splits import belongs
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.worlds import ACTION, Step
 from agentrl_jax.errors import UsageError
@@ -124,6 +125,6 @@ def _generate(size: int, boxes: int, moves: int, name: str) -> Task:
                     placed = placed - {player - step} | {player}
                 player += step
         board = Board(floor, frozenset(goals), placed, player)
-        if not placed & board.goals:
+        if not placed & board.goals and belongs(name, board.draw()):
             return Task(board.draw(), source=f"{len(board.solution(moves) or ())}_moves")
     raise UsageError(f"No board with {boxes} boxes needs only {moves} moves. Allow more moves.")

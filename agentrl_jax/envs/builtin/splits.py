@@ -1,0 +1,8 @@
+"""Keeping generated puzzles for evaluation apart from those for training."""
+
+import zlib
+
+
+def belongs(name: str, puzzle: str) -> bool:
+    """Whether a task of this name may be this puzzle. One in four is for evaluation only."""
+    return name.startswith("eval/") == (zlib.crc32(puzzle.encode()) % 4 == 0)

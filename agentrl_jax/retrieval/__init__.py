@@ -1,0 +1,1 @@
+"""Indexes on disk, and the server that searches them."""

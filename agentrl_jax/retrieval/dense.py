@@ -1,0 +1,61 @@
+"""Exact search by inner product, in FAISS's flat indexes."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from agentrl_jax.data.documents import Document
+from agentrl_jax.envs.bm25 import Hits
+from agentrl_jax.errors import UsageError, import_extra
+from agentrl_jax.retrieval.passages import contents
+
+
+class Encode(Protocol):
+    size: int
+
+    def __call__(self, texts: Sequence[str], on_text: Callable[[], None] = ...) -> np.ndarray: ...
+
+
+def import_faiss() -> Any:
+    return import_extra("faiss", "retriever", "A dense index")
+
+
+def embed_shard(encode: Encode, on_page: Callable[[], None], pages: Sequence[Document]) -> bytes:
+    index = (faiss := import_faiss()).IndexFlatIP(encode.size)
+    index.add(encode([f"passage: {contents(page)}" for page in pages], on_page))
+    return faiss.serialize_index(index).tobytes()
+
+
+class DenseIndex:
+    """The files are mapped. Every batch of queries reads all of them."""
+
+    def __init__(self, files: Sequence[Path], encode: Encode, passages: int):
+        faiss, self._encode = import_faiss(), encode
+        self._shards = [faiss.read_index(str(file), faiss.IO_FLAG_MMAP_IFC) for file in files]
+        first, vectors = self._shards[0], sum(shard.ntotal for shard in self._shards)
+        if first.metric_type != faiss.METRIC_INNER_PRODUCT:
+            raise UsageError(f"{files[0]} does not rank by inner product, as E5 needs.")
+        if first.d != encode.size:
+            raise UsageError(
+                f"{files[0]} has vectors of size {first.d}, and the encoder {encode.size}. "
+                "Pass the --encoder that it was built with."
+            )
+        if vectors != passages:
+            raise UsageError(
+                f"The index has {vectors} vectors, but its corpus {passages} passages."
+            )
+
+    def search(self, queries: Sequence[str], count: int) -> list[Hits]:
+        vectors = self._encode([f"query: {query}" for query in queries])
+        heap, first = import_faiss().ResultHeap(len(queries), count, keep_max=True), 0
+        for shard in self._shards:
+            scores, numbers = shard.search(vectors, count)
+            heap.add_result(scores, np.where(numbers < 0, -1, numbers + first))
+            first += shard.ntotal
+        heap.finalize()
+        return [
+            [(number, score) for number, score in zip(*row, strict=True) if number >= 0]
+            for row in zip(heap.I.tolist(), heap.D.tolist(), strict=True)
+        ]

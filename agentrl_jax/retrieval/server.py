@@ -1,0 +1,102 @@
+"""Search-R1's retrieval protocol over HTTP."""
+
+import asyncio
+import collections
+import http.server
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from agentrl_jax.envs.batching import Batcher
+from agentrl_jax.envs.bm25 import Hits
+from agentrl_jax.envs.waiting import resolve
+from agentrl_jax.errors import UsageError
+from agentrl_jax.retrieval.folder import Index
+from agentrl_jax.retrieval.passages import Passages, contents
+
+_log = logging.getLogger(__name__)
+_LARGEST_BODY, _MOST_QUERIES, _MOST_RESULTS, _LONGEST_QUERY = 2**23, 4096, 100, 10_000
+_BATCH = 512
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Queries from all clients share batches. `counts` has the queries and failures so far."""
+
+    request_queue_size = 256
+
+    def __init__(self, host: str, port: int):
+        try:
+            super().__init__((host, port), _Handler)
+        except OSError as error:
+            raise UsageError(f"Cannot listen on --host={host} --port={port}: {error}.") from None
+        self.counts = collections.Counter(queries=0, refused=0, failed=0)
+        self._batcher = Batcher[tuple[str, int], Hits](self._search, _BATCH)
+
+    def load(self, index: Index, passages: Passages) -> None:
+        self._index, self._passages = index, passages
+
+    def answer(self, queries: Sequence[str], count: int, with_scores: bool) -> list[list[Any]]:
+        async def all_hits() -> list[Hits]:
+            return await asyncio.gather(*(self._batcher((query, count)) for query in queries))
+
+        def shown(number: int, score: float) -> dict[str, Any]:
+            document = {"id": str(number), "contents": contents(self._passages[number])}
+            return {"document": document, "score": score} if with_scores else document
+
+        self.counts["queries"] += len(queries)
+        return [[shown(*hit) for hit in hits] for hits in resolve(all_hits())]
+
+    async def _search(self, asked: list[tuple[str, int]]) -> list[Hits]:
+        queries, counts = zip(*asked, strict=True)
+        found = await asyncio.to_thread(self._index.search, queries, max(counts))
+        return [hits[:count] for hits, count in zip(found, counts, strict=True)]
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    server: Server
+    timeout = 60
+
+    def do_POST(self) -> None:
+        if self.path != "/retrieve":
+            return self._send(404, {"error": "Post to /retrieve."})
+        try:
+            if not 0 <= (size := int(self.headers.get("Content-Length", 0))) <= _LARGEST_BODY:
+                raise ValueError(f"A request may have {_LARGEST_BODY} bytes.")
+            request = _checked(json.loads(self.rfile.read(size)))
+        except (ValueError, RecursionError) as error:
+            self.server.counts["refused"] += 1
+            return self._send(400, {"error": str(error)})
+        try:
+            result = self.server.answer(*request)
+        except Exception as error:
+            self.server.counts["failed"] += 1
+            _log.warning("A search failed: %r", error)
+            return self._send(500, {"error": repr(error)})
+        self._send(200, {"result": result})
+
+    def _send(self, status: int, body: Any) -> None:
+        content = json.dumps(body).encode()
+        try:
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+        except OSError:
+            _log.warning("A client left before its answer was ready.")
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        pass
+
+
+def _checked(request: Any) -> tuple[list[str], int, bool]:
+    queries = request.get("queries") if isinstance(request, dict) else None
+    if not isinstance(queries, list) or not all(isinstance(query, str) for query in queries):
+        raise ValueError('"queries" must be a list of texts.')
+    if len(queries) > _MOST_QUERIES or any(len(query) > _LONGEST_QUERY for query in queries):
+        raise ValueError(f"Send up to {_MOST_QUERIES} queries of {_LONGEST_QUERY} characters.")
+    count = 3 if request.get("topk") is None else request["topk"]
+    if not isinstance(count, int) or not 1 <= count <= _MOST_RESULTS:
+        raise ValueError(f'"topk" must be from 1 to {_MOST_RESULTS}.')
+    return queries, count, bool(request.get("return_scores"))
