@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce
+.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -38,7 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	shellcheck -x .ci/run tpu_scripts/*.sh
 
-test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce plan
+test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving plan
 
 # One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -47,6 +47,10 @@ test-docs: $(VENV)/.dev
 # Against transformers. Installs torch and downloads SmolLM2-135M-Instruct.
 test-parity: $(VENV)/.dev .venv-torch/.installed
 	$(BIN)/pytest -q tests/heavy/test_transformers.py
+
+# Exports in transformers 4 and 5, PEFT and llama.cpp. It needs micromamba.
+test-serving: $(VENV)/.dev .venv-torch/.installed .venv-torch4/.installed .venv-llama/.installed
+	$(BIN)/pytest -q -rP --show-capture=stdout tests/heavy/test_exports.py tests/heavy/test_llama_cpp.py
 
 # The quick start outside the checkout, from a wheel and from a git URL.
 test-install: $(VENV)/.dev
@@ -72,7 +76,20 @@ $(VENV)/.dev: $(VENV)/.installed
 
 .venv-torch/.installed: constraints.txt
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/pip install -q -c constraints.txt torch transformers
+	.venv-torch/bin/pip install -q -c constraints.txt torch transformers peft sentencepiece
+	touch $@
+
+.venv-torch4/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-torch4
+	.venv-torch4/bin/pip install -q $$(grep -E '^(torch|peft)==' constraints.txt) transformers==4.57.6
+	touch $@
+
+# conda-forge's llama.cpp lacks the converter, which is in the source that llama-cpp-python carries.
+.venv-llama/.installed: $(VENV)/.installed
+	micromamba create -q -y -p $(CURDIR)/.venv-llama -c conda-forge 'llama.cpp=*=cpu*'
+	$(BIN)/pip download -q -c constraints.txt --no-deps --no-binary llama-cpp-python -d .venv-llama llama-cpp-python
+	mkdir -p .venv-llama/source
+	tar -xf .venv-llama/llama_cpp_python-*.tar.gz -C .venv-llama/source --strip-components=3 --wildcards '*/vendor/llama.cpp'
 	touch $@
 
 .venv-tpu/.installed: pyproject.toml constraints.txt

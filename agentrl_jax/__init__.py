@@ -1,7 +1,7 @@
 """Multi-turn, tool-using reinforcement learning for LLM agents in JAX.
 
-The public interface is the `agentrl` command and the `__all__` of `estimators`, `envs` and
-`testing`. Everything else is private and may change.
+The public interface is the `agentrl` command and the `__all__` of `estimators`, `envs`,
+`testing` and `client`. Everything else is private and may change.
 
 Axis letters, used in every shape comment:
 

@@ -18,12 +18,19 @@ DATA, FSDP, TENSOR = AXES = "data", "fsdp", "tensor"
 REPLICA = DATA, FSDP
 
 # The axes over a parameter's last dimensions. Those not listed are whole on every device.
-SPLITS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("embed_tokens", "lm_head"), (TENSOR, FSDP)),
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), (TENSOR, FSDP)),
-    **dict.fromkeys(("o_proj", "down_proj"), (FSDP, TENSOR)),
+_INTO_HEADS, _OUT_OF_HEADS = (
+    ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"),
+    ("o_proj", "down_proj"),
+)
+SPLITS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("embed_tokens", "lm_head", *_INTO_HEADS), (TENSOR, FSDP)),
+    **dict.fromkeys(_OUT_OF_HEADS, (FSDP, TENSOR)),
     **dict.fromkeys(("q_bias", "k_bias", "v_bias"), (TENSOR,)),
+    # Of an adapter's two small matrices, the one on the side of the heads.
+    **{f"{name}_b": (TENSOR, None) for name in _INTO_HEADS},
+    **{f"{name}_a": (None, TENSOR) for name in _OUT_OF_HEADS},
 }
+PROJECTIONS = (*_INTO_HEADS, *_OUT_OF_HEADS)
 
 
 def specs(values: Any, *, without: str | None = None) -> Any:
@@ -36,9 +43,9 @@ def specs(values: Any, *, without: str | None = None) -> Any:
     return jax.tree.map_with_path(spec, values)
 
 
-def size(axis: str) -> int:
+def size(axis: str | None) -> int:
     try:
-        return jax.lax.axis_size(axis)
+        return jax.lax.axis_size(axis) if axis else 1
     except NameError:
         return 1
 
@@ -59,14 +66,16 @@ def total(x: jax.Array, *axes: str) -> jax.Array:
     return jax.lax.psum(x, live) if live else x
 
 
-def gather(x: jax.Array, axis: str, dimension: int) -> jax.Array:
-    """Joins the shards of all devices along `axis`."""
-    return jax.lax.all_gather(x, axis, axis=dimension % x.ndim, tiled=True) if size(axis) > 1 else x
+def gather(x: jax.Array, axis: str, dimension: int | None) -> jax.Array:
+    """Joins the shards of all devices along `axis`. Without a dimension, `x` is whole already."""
+    if size(axis) == 1 or dimension is None:
+        return x
+    return jax.lax.all_gather(x, axis, axis=dimension % x.ndim, tiled=True)
 
 
-def scatter_total(x: jax.Array, axis: str, dimension: int) -> jax.Array:
+def scatter_total(x: jax.Array, axis: str, dimension: int | None) -> jax.Array:
     """This device's shard of the sum over `axis`: the gradient of `gather`."""
-    if size(axis) == 1:
+    if size(axis) == 1 or dimension is None:
         return x
     return jax.lax.psum_scatter(x, axis, scatter_dimension=dimension, tiled=True)
 

@@ -26,7 +26,7 @@ TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}
 KV_HEADS, GROUP = 2, 3
 
 
-def tree_error(chip: Chip, dtype: str, head: int) -> float:
+def tree_error(chip: Chip, dtype: str, head: int, window: int | None) -> float:
     """The largest relative error in the output and the three gradients, on a random tree."""
     rng = np.random.default_rng(0)
     nodes = {i: Node(parent) for i, parent in enumerate([-1, 0, 0, 1, 1, 2, 2, 0])}
@@ -38,7 +38,13 @@ def tree_error(chip: Chip, dtype: str, head: int) -> float:
 
     def run(chip: Chip | None) -> tuple:
         def attend(*qkv: jax.Array) -> jax.Array:
-            return tree_attention(*qkv, packed.subtree_end, dtype=dtype, chip=chip)
+            return tree_attention(
+                *qkv,
+                packed.subtree_end,
+                window=window and (packed.positions, window),
+                dtype=dtype,
+                chip=chip,
+            )
 
         out, backward = jax.vjp(attend, q, k, v)
         return out, backward(cotangent)
@@ -46,7 +52,7 @@ def tree_error(chip: Chip, dtype: str, head: int) -> float:
     return _error(*(jax.jit(run, static_argnums=0)(which) for which in (chip, None)))
 
 
-def paged_error(chip: Chip, dtype: str, chunk: int, head: int) -> float:
+def paged_error(chip: Chip, dtype: str, chunk: int, head: int, window: int | None) -> float:
     """The same for `chunk` new tokens on two paths that fork inside a page, beside an idle slot."""
     rng, fork, tails = np.random.default_rng(0), 300, (250, 5)
     pool, starts = rng.permutation(80), np.full((3, 49), paged.NEVER)
@@ -67,7 +73,9 @@ def paged_error(chip: Chip, dtype: str, chunk: int, head: int) -> float:
         (cache,), tables = paged.empty_cache(config, 80, dtype, chip), (pages, starts)
         options = {"tables": paged.PageTables(*map(jnp.asarray, tables)), "dtype": dtype}
         for qkv, where in calls:
-            out, cache = paged.paged_attention(*qkv, cache, positions=where, chip=chip, **options)
+            out, cache = paged.paged_attention(
+                *qkv, cache, window, positions=where, chip=chip, **options
+            )
         return out[: 2 * chunk]
 
     plain = dataclasses.replace(chip, kernels=None)
@@ -89,11 +97,11 @@ def main(arguments: Sequence[str]) -> None:
     if not chip.kernels:
         sys.exit(f"JAX found a {jax.devices()[0].device_kind}, which runs no kernels.")
     for dtype, tolerance in TOLERANCE.items():
-        for head in (64, 128):
+        for head, window in ((64, None), (128, None), (256, 100)):  # The last is like Gemma's.
             errors = {
-                "tree": tree_error(chip, dtype, head),
-                "decode": paged_error(chip, dtype, 1, head),
-                "prefill": paged_error(chip, dtype, 32, head),
+                "tree": tree_error(chip, dtype, head, window),
+                "decode": paged_error(chip, dtype, 1, head, window),
+                "prefill": paged_error(chip, dtype, 32, head, window),
             }
             for name, error in errors.items():
                 passed &= (good := error < tolerance)

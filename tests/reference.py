@@ -48,4 +48,4 @@ def padded_logprobs(config, params, tokens, temperature):
 
 
 def _wavelengths(config):
-    return config.rope_theta ** (np.arange(0, config.head_dim, 2) / config.head_dim)
+    return config.rope.theta ** (np.arange(0, config.head_dim, 2) / config.head_dim)

@@ -1,6 +1,7 @@
 """The Pallas kernels, interpreted, against plain XLA. And the whole step, lowered for each chip."""
 
 import contextlib
+import dataclasses
 
 import jax
 import numpy as np
@@ -9,7 +10,10 @@ import pytest
 from agentrl_jax.envs.episode import Limits
 from agentrl_jax.hardware import Chip
 from agentrl_jax.methods.method import MethodOptions
+from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.kernels.tree import visible_blocks
+from agentrl_jax.models.rope import Rope
+from agentrl_jax.models.tree_mask import TreeMask
 from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse
 from agentrl_jax.training.reinforce import Reinforce, Settings
 from experiments import check_accelerator
@@ -20,14 +24,15 @@ CHIPS = {kind: Chip("cpu", 2**31, kind, interpret=True) for kind in ("tpu", "gpu
 
 
 @pytest.mark.parametrize("kind", CHIPS)
-def test_tree_attention_and_its_gradients(kind):
-    assert check_accelerator.tree_error(CHIPS[kind], "float32", head=24) < 1e-5
+@pytest.mark.parametrize("window", [None, 100])
+def test_tree_attention_and_its_gradients(kind, window):
+    assert check_accelerator.tree_error(CHIPS[kind], "float32", 24, window) < 1e-5
 
 
-@pytest.mark.parametrize("chunk", [1, 32], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("chunk", "window"), [(1, None), (32, None), (1, 100)])
 @pytest.mark.parametrize("kind", CHIPS)
-def test_paged_attention(kind, chunk):
-    assert check_accelerator.paged_error(CHIPS[kind], "float32", chunk, head=24) < 1e-5
+def test_paged_attention(kind, chunk, window):
+    assert check_accelerator.paged_error(CHIPS[kind], "float32", chunk, 24, window) < 1e-5
 
 
 @pytest.mark.parametrize("error", [1e-6, 0.1, float("nan")])
@@ -44,7 +49,9 @@ def test_the_accelerator_check_goes_on_to_the_benchmark_only_if_all_is_right(err
 
 def test_blocks_that_the_mask_empties_are_not_visited():
     # A prompt of one block with branches of two and one, then another tree.
-    order, counts, reach = visible_blocks(np.array([[8, 8], [6, 6], [6, 6], [8, 8], [10, 10]]))
+    order, counts, reach = visible_blocks(
+        TreeMask(np.array([[8, 8], [6, 6], [6, 6], [8, 8], [10, 10]]))
+    )
     seen = [row[:n].tolist() for row, n in zip(order.reshape(5, 5), counts, strict=True)]
     assert seen == [[0], [0, 1], [0, 1, 2], [0, 3], [4]]
     assert reach.tolist() == [4, 3, 3, 4, 5]
@@ -72,6 +79,9 @@ def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatc
     mesh = toys.replicas("data=2,fsdp=2,tensor=2").mesh
     replicas, rules = Understudy(mesh, Chip(kind, 2**34, kind), lower), SizesOnly(Limits(), 128)
     settings = Settings(MethodOptions().build())
-    trainer = Reinforce(toys.CONFIG, "bfloat16", replicas, rules, toys.task, settings)
+    config = dataclasses.replace(
+        toys.CONFIG, sliding=Sliding((True, False), 9, Rope()), lora_rank=2
+    )
+    trainer = Reinforce(config, "bfloat16", replicas, rules, toys.task, settings)
     rehearse(trainer, replicas, rules, settings)
     assert with_kernels == {"prefill", "decode", "accumulate", "target_logprobs"}

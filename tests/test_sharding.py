@@ -11,9 +11,15 @@ import pytest
 from agentrl_jax import estimators
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Objective
+from agentrl_jax.models import lora, tensors
+from agentrl_jax.models.config import Sliding
+from agentrl_jax.models.rope import Rope
 from agentrl_jax.replicas import make_mesh, mesh_shape
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore, restore_params
+from agentrl_jax.sharding import PROJECTIONS
+from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
+from agentrl_jax.training.saved_weights import SavedWeights
+from agentrl_jax.training.update import TrainState
 from tests import toys
 from tests.test_rollout import TREE, assert_same_trees
 from tests.test_update import assert_same_update, examples, nudged, packed_update, updater_for
@@ -60,6 +66,33 @@ def test_the_loss_and_gradient_are_those_of_one_device(family, mesh):
     assert float(norm) == pytest.approx(np.sqrt(squares), rel=1e-5)
 
 
+def test_a_sharded_adapter_of_gemma_has_the_gradient_that_the_merged_weights_imply():
+    sliding = Sliding((True, False), 5, Rope(100.0))
+    config = dataclasses.replace(toys.CONFIG, model_type="gemma3_text", sliding=sliding)
+    adapted, base = (
+        dataclasses.replace(config, lora_rank=3, lora_alpha=1.5),
+        toys.random_params(0, config),
+    )
+    adapter = nudged(lora.init_adapter(adapted, 0), 1)
+    pairs = {name: [adapter["layers"][f"{name}_{x}"] for x in "ab"] for name in PROJECTIONS}
+    changed = {name: base["layers"][name] + 0.5 * b @ a for name, (a, b) in pairs.items()}
+
+    def totals(config, mesh, trained):
+        updater, share = updater_for(OBJECTIVE, mesh, config=config), toys.replicas(mesh).share
+        state = TrainState(share(trained), None, share(base))
+        return jax.device_get(updater.totals(state, updater.prepare(examples(0))))
+
+    got, whole = (
+        totals(adapted, MIX, adapter),
+        totals(config, 1, lora.attach(base, {"layers": changed})),
+    )
+    wanted = {}
+    for name, (a, b) in pairs.items():
+        by_weight = 0.5 * whole.gradient["layers"][name]
+        wanted |= {f"{name}_a": b.mT @ by_weight, f"{name}_b": by_weight @ a.mT}
+    assert_same_update(got, whole.loss, {"layers": wanted})
+
+
 def share_of_first_device(values):
     leaves = jax.tree.leaves(values)
     return sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves)
@@ -69,13 +102,15 @@ def test_a_checkpoint_of_8_devices_restores_on_2_and_on_the_host_in_shards(tmp_p
     run, params = RunFolder(tmp_path), toys.random_params()
     state = updater_for(devices="fsdp=4,tensor=2").start(params)
     assert share_of_first_device(state) < 0.14
-    with Checkpoints(run, keep=1) as checkpoints:
+    with Checkpoints(run, 1, toys.CONFIG) as checkpoints:
         checkpoints.save(state, Progress(3, 7))
     shapes = updater_for().state_shapes()
     restored, progress = restore(run, 3, toys.replicas("tensor=2").abstract(shapes))
     assert progress == (3, 7) and share_of_first_device(restored) < 0.51
     chex.assert_trees_all_equal(*jax.device_get((restored, state)))
-    chex.assert_trees_all_equal(restore_params(run, 3, shapes.params), params)
+    chex.assert_trees_all_equal(
+        tensors.gather(SavedWeights(run, 3, toys.CONFIG).merged(), toys.CONFIG), params
+    )
 
 
 def test_the_sampler_splits_its_weights_and_cache_over_tensor():

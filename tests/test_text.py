@@ -78,3 +78,16 @@ def test_sentencepiece_keeps_text_whole_and_names_in_one_token(tmp_path):
     prompt = chat.prompt([{"role": "user", "content": "Bado"}])
     assert [chat.tokenizer.decode([i], special=True) for i in prompt] == ["<s>", "Bado"]
     assert chat.tokenizer.decode(chat.eos_ids, special=True) == "</s>"
+
+
+def test_a_sentencepiece_mark_that_only_the_configuration_calls_special(tmp_path):
+    write_tiny_policy(tmp_path, 0)
+    (mark,) = Chat.load(tmp_path).tokenizer.encode("</answer>")
+    added = {"added_tokens_decoder": {mark: {"content": "</answer>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(added))
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}</answer>{% endfor %}"
+    )
+    chat = Chat.load(tmp_path)
+    assert chat.end_of_turn == mark and chat.tokenizer.decode([mark]) == ""
+    assert chat.prompt([{"role": "user", "content": "</answer>"}]).count(mark) == 1

@@ -17,7 +17,7 @@ from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.envs.tools import Tool
 from agentrl_jax.hardware import Chip
 from agentrl_jax.methods.method import Growth
-from agentrl_jax.models import huggingface
+from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes
 from agentrl_jax.replicas import MeshReplicas
@@ -68,8 +68,9 @@ def write_text_files(folder):
 def write_folder(folder, config=CONFIG, params=None):
     folder.mkdir(exist_ok=True)
     write_text_files(folder)
-    huggingface.write_config(folder, config, chat().eos_ids, "float32")
-    huggingface.write_weights(folder, params or searcher(), "float32")
+    for name, text in huggingface.config_files(config, chat().token_ids, "float32").items():
+        (folder / name).write_text(text)
+    tensors.write(folder, tensors.named(params or searcher()), "float32")
     return folder
 
 

@@ -16,7 +16,7 @@ from agentrl_jax.bench.workloads import WORKLOADS, FixedRules, Workload
 from agentrl_jax.cli import process
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models.config import ModelConfig
@@ -72,7 +72,9 @@ class BenchOptions(Options):
         )
 
 
-FLAGS = Flags("bench", BenchOptions, ModelOptions, UpdateOptions, EngineOptions, DeviceOptions)
+FLAGS = Flags(
+    "bench", BenchOptions, ModelOptions, LoraOptions, UpdateOptions, EngineOptions, DeviceOptions
+)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         update=build(UpdateOptions, values),
     )
     policy = open_policy(model.model) if model.model else None
-    config = policy.config if policy else options.random_config()
+    config = build(LoraOptions, values).adapt(policy.config if policy else options.random_config())
     rules = FixedRules(workload, config.vocab_size)
     trainer = Reinforce(config, model.compute_dtype, replicas, rules, rules.task, settings)
     state = trainer.updater.start(policy.read_params() if policy else _draw(config, replicas))
@@ -98,7 +100,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     def play(step: int) -> dict[str, float]:
         nonlocal state
         if options.workload == "slow_tools":
-            return slow_tools.measure(trainer.engine, rules, state.params, trees, step)
+            return slow_tools.measure(trainer.engine, rules, state.policy, trees, step)
         began = time.perf_counter()
         state, _, record, _ = trainer.step(state, step, (step - 1) * trees)
         seconds, sampled = time.perf_counter() - began, record["sampled_tokens"]

@@ -29,6 +29,7 @@ _FACTORIES: dict[str, Callable[..., Environment]] = {
     "gym": gym.gym,
 }
 _TRIALS = 8  # Questions with which a retrieval server is tried.
+_ANY_QUESTION = "What is the name of the first year, place or person?"
 NAMES = (*_FACTORIES, "search", "math")
 _CHOICES = f"{', '.join(NAMES)} or package.module:factory"
 
@@ -110,7 +111,7 @@ class Environments:
         if self.name != "search" or options.corpus:
             return self._shared
         if url := options.retriever_url:
-            trials = [task.question for task in tasks[:_TRIALS]]
+            trials = [task.question for task in tasks[:_TRIALS]] or [_ANY_QUESTION]
             waits = options.retriever_timeout, options.retriever_patience
             return self._search(Retriever(url, options.search_results, trials, *waits).search)
         pages = dict.fromkeys(page for task in tasks for page in own_paragraphs(task.columns))

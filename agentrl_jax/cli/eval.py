@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax import hosts
+from agentrl_jax.cli import endpoint
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build, require
@@ -18,7 +19,7 @@ from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.folder import write_lines
 from agentrl_jax.runs.storage import locate
-from agentrl_jax.training.evaluation import Evaluator
+from agentrl_jax.training.evaluation import Evaluator, evaluate_served
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.summary import table
 
@@ -37,6 +38,7 @@ FLAGS = Flags(
     *(
         ModelOptions,
         CheckpointOptions,
+        endpoint.EndpointOptions,
         *task_flags.GROUPS,
         EvalOptions,
         Sampling,
@@ -58,13 +60,17 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     step = build(CheckpointOptions, values).choose(name)
     _write(options.predictions, None)
     env, tasks = (setup := task_flags.Setup(values)).evaluation()
-    policy = open_policy(name, step)
+    policy = open_policy(name, step, with_weights=not values["endpoint"])
     rules = setup.rules(env, policy)
-    evaluator = Evaluator(
-        policy.config, dtype, replicas, rules, tasks, sampling, engine, options.samples
-    )
-    with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
-        summary, rows = evaluator(replicas.share(policy.read_params()), options.seed, advance)
+    if server := endpoint.connect(values, rules):
+        with progress("eval", len(tasks)) as advance:
+            summary, rows = evaluate_served(rules, server, tasks, engine, options.samples, advance)
+    else:
+        evaluator = Evaluator(
+            policy.config, dtype, replicas, rules, tasks, sampling, engine, options.samples
+        )
+        with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
+            summary, rows = evaluator(replicas.share(policy.read_params()), options.seed, advance)
     _write(options.predictions, rows)
     _log.info("\n%s\n", table(summary))
     return summary | setup.report

@@ -10,7 +10,8 @@ from agentrl_jax.cli.flags import Flags, build, require
 from agentrl_jax.cli.model import MODEL_HELP, CheckpointOptions
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
-from agentrl_jax.training.policy import export, open_policy
+from agentrl_jax.training.export import export
+from agentrl_jax.training.policy import open_policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +19,8 @@ class ExportOptions(Options):
     model: str | None = option(None, MODEL_HELP)
     output: str | None = option(None, "The folder to write. It must be new or empty.")
     dtype: str = option("float32", "Of the weights.", choices=hardware.DTYPES)
+    adapter: bool = option(False, "Of a LoRA run: a PEFT adapter, and not merged weights.")
+    shard_mib: int = option(2048, "The size of a weight file, which bounds the memory.", low=1)
 
 
 FLAGS = Flags("export", ExportOptions, CheckpointOptions)
@@ -25,9 +28,10 @@ FLAGS = Flags("export", ExportOptions, CheckpointOptions)
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = FLAGS.parse(arguments)
-    dtype, output = build(ExportOptions, values).dtype, Path(require(values, "output")).expanduser()
+    options, output = build(ExportOptions, values), Path(require(values, "output")).expanduser()
     if "://" in values["output"]:
         raise UsageError(f"--output={values['output']}: it must be a local folder.")
     step = build(CheckpointOptions, values).choose(require(values, "model"))
-    export(open_policy(values["model"], step), output.resolve(), dtype)
-    return {"output": str(output)}
+    policy, size = open_policy(values["model"], step), options.shard_mib << 20
+    export(policy, output.resolve(), options.dtype, shard_bytes=size, adapter=options.adapter)
+    return {"output": str(output), "step": step}

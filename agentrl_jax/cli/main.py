@@ -17,6 +17,7 @@ COMMANDS = {
     "train": "Reinforcement learning. Run it again on the same --run_dir to resume.",
     "eval": "Score a model on tasks.",
     "export": "Write a model as a Hugging Face folder.",
+    "chat": "Ask an agent questions, and watch its turns and tool calls.",
     "inspect": "Show how a data FILE is read and, with --model and --env, the prompt.",
     "prepare": "Download the paper's seven benchmarks, and split them.",
     "index": "Build a search index on disk. Run it again to resume.",

@@ -5,6 +5,7 @@ import logging
 
 from agentrl_jax import hardware
 from agentrl_jax.errors import UsageError
+from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.options import Options, option
 from agentrl_jax.runs.folder import RunFolder, scores_by_step
 
@@ -55,3 +56,17 @@ class CheckpointOptions(Options):
         if scores[top] > kept[step]:
             _log.warning("Step %d had %.4f, but was not kept. See --keep_best.", top, scores[top])
         return step
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraOptions(Options):
+    lora_rank: int = option(0, "Train adapters of this rank. 0: all the weights.", low=0, high=1024)
+    lora_alpha: float | None = option(
+        None, "Over the rank, their scale. Unset: twice it.", low=1e-6
+    )
+
+    def adapt(self, config: ModelConfig) -> ModelConfig:
+        if self.lora_alpha and not self.lora_rank:
+            raise UsageError("--lora_alpha needs a --lora_rank.")
+        alpha = self.lora_alpha or 2 * self.lora_rank
+        return dataclasses.replace(config, lora_rank=self.lora_rank, lora_alpha=alpha)

@@ -11,7 +11,7 @@ import jax
 from agentrl_jax.cli import train
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build, require
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.envs.rules import Limits
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models.shapes import SHAPES
@@ -51,6 +51,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
             chips=min(len(devices.devices.split(",")) * nodes, topology.chips)
         )
     config = SHAPES[model] if model in SHAPES and not Path(model).exists() else open_config(model)
+    config = build(LoraOptions, values).adapt(config)
     dtype, settings = build(ModelOptions, values).dtype or "bfloat16", train.read_settings(values)
     result = plan(
         Recipe(config, dtype, values["mesh"], build(Limits, values), settings), name, topology

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -11,15 +12,16 @@ from typing import Any
 from agentrl_jax import hosts
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, require
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.cli.tasks import Setup
+from agentrl_jax.envs.agent_file import AGENT_FILE
 from agentrl_jax.errors import UsageError
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.runs.storage import locked
+from agentrl_jax.runs.storage import locked, write_whole
 from agentrl_jax.training import loop
 from agentrl_jax.training.evaluation import Evaluator
 from agentrl_jax.training.policy import Policy, open_policy
@@ -70,7 +72,8 @@ def resolve(
 
 def starting_policy(values: Values, run: RunFolder) -> Policy:
     """A run with a checkpoint no longer needs the model that it began with."""
-    return open_policy(str(run.path) if run.saved_steps() else values["model"])
+    policy = open_policy(str(run.path) if run.saved_steps() else values["model"])
+    return dataclasses.replace(policy, config=build(LoraOptions, values).adapt(policy.config))
 
 
 def run_steps(
@@ -84,6 +87,7 @@ def run_steps(
 ) -> dict[str, Any]:
     """Trains up to `--steps`, and returns the last step's metrics."""
     options, evaluator = build(loop.RunOptions, values), None
+    agent = setup and setup.agent
     if options.eval_every:
         if not setup:
             raise UsageError("--eval_every needs an --env.")
@@ -98,9 +102,13 @@ def run_steps(
         )
     with contextlib.ExitStack() as held:
         _begin(run, flags.command, values, held)
-        if (report := setup.report if setup else {}) and hosts.is_first():
+        report = setup.report if setup else {}
+        if hosts.is_first():
             with run.writing():
-                run.describe_data(report)
+                if report:
+                    run.describe_data(report)
+                if agent:
+                    write_whole(run.model / AGENT_FILE, json.dumps(agent, indent=2) + "\n")
         done = max(run.saved_steps(), default=0)
         with progress(flags.command, options.steps, done) as advance:
             for record in loop.train(trainer, policy, replicas, run, options, evaluator):

@@ -10,7 +10,7 @@ from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.environments import EnvOptions
 from agentrl_jax.cli.flags import Flags, build
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.data.conversations import Conversation, parse_conversation
 from agentrl_jax.data.order import shuffled
 from agentrl_jax.data.records import read_records
@@ -32,7 +32,15 @@ class SftOptions(Options):
 
 FLAGS = Flags(
     "sft",
-    *(ModelOptions, *task_flags.GROUPS, RunOptions, SftOptions, UpdateOptions, EngineOptions),
+    *(
+        ModelOptions,
+        LoraOptions,
+        *task_flags.GROUPS,
+        RunOptions,
+        SftOptions,
+        UpdateOptions,
+        EngineOptions,
+    ),
     DeviceOptions,
     learning_rate=2e-5,
 )
@@ -55,7 +63,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     else:
         conversations = _conversations(build(task_flags.DataOptions, values), seed)
     policy = resumable.starting_policy(values, folder)
-    context = policy.config.max_position_embeddings
+    context = policy.config.context
     rules = setup.rules(env, policy) if setup else None
     chat = task_flags.with_template_arguments(policy.chat, values)
 

@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from agentrl_jax.cli import environments
-from agentrl_jax.cli.flags import Flags, Values, build
+from agentrl_jax.cli.flags import Flags, Values, as_arguments, build
 from agentrl_jax.cli.imports import json_object
 from agentrl_jax.data.order import shuffled, spread
 from agentrl_jax.data.tasks import ColumnOptions, Task, overlap, read_tasks
+from agentrl_jax.envs import agent_file
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.errors import UsageError, blamed
 from agentrl_jax.options import Options, option
-from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.folder import RunFolder, to_json
 from agentrl_jax.text.chat import Chat
 
 if TYPE_CHECKING:  # `inspect` reads a file without loading JAX.
@@ -33,6 +34,14 @@ class DataOptions(Options):
 
 
 GROUPS = (DataOptions, ColumnOptions, *environments.GROUPS, Limits)
+_DEFAULTS = {field.name: field.default for group in GROUPS for field in dataclasses.fields(group)}
+# A model's folder may come from anyone, so the flags that it brings name no code, file or server.
+_PORTABLE = (
+    *("env_args", "protocol", "answer_format", "system_prompt", "instruction"),
+    *("chat_template_args", "search_results", *(f.name for f in dataclasses.fields(Limits))),
+)
+_SAFE = set(environments.NAMES) - {"gym"}
+_PROMPT = ("system_prompt", "instruction", "protocol", "answer_format", "tools")
 
 
 class Setup:
@@ -40,6 +49,7 @@ class Setup:
 
     Attributes:
       report: counts of what the files that were read hold, and of what was left out.
+      agent: the content of `agent.json`, once there are rules.
     """
 
     def __init__(self, values: Values):
@@ -48,6 +58,7 @@ class Setup:
         self._values = values
         self._read = functools.cache(lambda names: read_tasks(names, self._columns))
         self.report: dict[str, int] = {}
+        self.agent: dict[str, Any] | None = None
 
     def training(self, seed: int) -> tuple[Environment, Callable[[int], Task]]:
         """With an endless stream of tasks."""
@@ -71,7 +82,28 @@ class Setup:
 
     def rules(self, env: Environment, model: "Policy") -> Rules:
         chat = with_template_arguments(model.chat, self._values)
-        return Rules(env, chat, self._limits, model.config.max_position_embeddings)
+        rules = Rules(env, chat, self._limits, model.config.context)
+        if not self.agent:
+            name = self._environments.name
+            flags = {
+                flag: self._values[flag]
+                for flag in _PORTABLE
+                if self._values[flag] != _DEFAULTS[flag]
+            }
+            self.agent = agent_file.describe(
+                rules, flags | {"env": name if name in _SAFE else None}
+            )
+            trained = agent_file.read(model.folder) or self.agent
+            if changed := [
+                key for key in _PROMPT if to_json(trained[key]) != to_json(self.agent[key])
+            ]:
+                _log.warning("The model was trained with another %s.", " and ".join(changed))
+        return rules
+
+    def environment(self) -> Environment:
+        """For questions that are not known yet."""
+        files = self._data.eval_data or self._data.train_data
+        return self._environments.make(self._read(files) if files else [])
 
     def _split(self, flag: str) -> tuple[Environment, list[Task]]:
         """No tasks, if the environment is to generate them."""
@@ -102,13 +134,27 @@ def with_template_arguments(chat: Chat, values: Values) -> Chat:
 
 
 def with_recorded_task(flags: Flags, given: Values) -> Values:
-    """Unless an environment is named, a run folder as `--model` brings its own task flags."""
-    run = given.get("model") and RunFolder(given["model"])
-    if not run or any(given.get(name) for name in ("env", "tools", "mcp")) or not run.command():
+    """`--model` brings the task flags that it was trained with, unless `--env` names another."""
+    if not (model := given.get("model")):
         return flags.defaults | given
-    names = {field.name for group in GROUPS for field in dataclasses.fields(group)}
-    recorded = flags.recorded(run.flags.read_text(), names - {"limit", "train_data", "unsafe_code"})
-    _log.info("The environment and its limits are those in %s.", run.flags)
+    from agentrl_jax.training.policy import local_folder
+
+    is_named = any(given.get(name) for name in ("env", "tools", "mcp"))
+    if (run := RunFolder(model)).command() and not is_named:
+        own = {"limit", "train_data", "unsafe_code"}
+        own |= {"corpus", "retriever_url"} if given.keys() & {"corpus", "retriever_url"} else set()
+        recorded = flags.recorded(run.flags.read_text(), _DEFAULTS.keys() - own)
+    elif agent := agent_file.read(local_folder(model, with_weights=False)):
+        env = agent["flags"].get("env")
+        recorded = {name: value for name, value in agent["flags"].items() if name in _PORTABLE}
+        recorded |= {"env": env} if env in _SAFE else {}
+        named = given.get("env") or env
+        if (named if named in _SAFE else None) != env:
+            return flags.defaults | given
+        recorded = flags.given(as_arguments(recorded))
+    else:
+        return flags.defaults | given
+    _log.info("Flags for the task that are not given are those that the model was trained with.")
     return flags.defaults | recorded | given
 
 

@@ -7,7 +7,7 @@ from agentrl_jax.cli import resumable
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.envs.environment import check_branching
 from agentrl_jax.methods.method import PRESETS, MethodOptions
 from agentrl_jax.replicas import MeshReplicas
@@ -18,7 +18,7 @@ from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
 from agentrl_jax.training.updater import UpdateOptions
 
 GROUPS = (
-    *(ModelOptions, *task_flags.GROUPS, RunOptions, BatchOptions, MethodOptions),
+    *(ModelOptions, LoraOptions, *task_flags.GROUPS, RunOptions, BatchOptions, MethodOptions),
     *(UpdateOptions, Sampling, EngineOptions, DeviceOptions),
 )
 FLAGS = Flags("train", *GROUPS)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from agentrl_jax.envs.waiting import in_line
@@ -62,7 +62,15 @@ class Endpoint:
         )
 
     async def post(self, body: Mapping[str, Any], read: Callable[[Any], Value]) -> Value:
-        """`read(reply)`. If that raises, the reply is malformed and is asked for again.
+        """`send`, for a `read` that takes the reply's JSON."""
+
+        async def whole(reply: Any) -> Value:
+            return read(json.loads(await reply.aread()))
+
+        return await self.send(body, whole)
+
+    async def send(self, body: Mapping[str, Any], read: Callable[[Any], Awaitable[Value]]) -> Value:
+        """`read(response)`. If that raises, the reply is malformed, and is asked for again.
 
         The attempts have limits of their own, so the caller's deadline waits for them.
 
@@ -78,10 +86,11 @@ class Endpoint:
                 pause = _FIRST_PAUSE * 2**attempt * random.uniform(0.75, 1.25)
                 await self._take_turn()
                 try:
-                    async with asyncio.timeout(self._timeout):
-                        reply = await self._client.post(self._url, content=content)
-                    if reply.is_success:
-                        return read(reply.json())
+                    request = self._client.stream("POST", self._url, content=content)
+                    async with asyncio.timeout(self._timeout), request as reply:
+                        if reply.is_success:
+                            return await read(reply)
+                        await reply.aread()
                     reason = f"HTTP {reply.status_code}, {reply.text[:200]!r}"
                     if reply.status_code in _MISCONFIGURED:
                         raise Halt(f"{self.name} answered {reason}.")

@@ -28,7 +28,7 @@ def contract_rows(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def linear(x: jax.Array, weight: jax.Array, dtype: str, split: int = 1) -> jax.Array:
+def linear(x: jax.Array, weight: jax.Array, dtype: str, split: int | None = 1) -> jax.Array:
     """[tokens, in] times the transpose of [out, in], whose dimension `split` is split over `fsdp`.
 
     Autodiff would run the backward products in float32, the type of the result, round the weight's
@@ -57,11 +57,13 @@ def _stored(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
 
 
-def _forward(x: jax.Array, weight: jax.Array, dtype: str, split: int) -> tuple[jax.Array, tuple]:
+def _forward(
+    x: jax.Array, weight: jax.Array, dtype: str, split: int | None
+) -> tuple[jax.Array, tuple]:
     return linear(x, weight, dtype, split), (_stored(x.astype(dtype)), weight)
 
 
-def _backward(dtype: str, split: int, saved: tuple, cotangent: jax.Array) -> tuple:
+def _backward(dtype: str, split: int | None, saved: tuple, cotangent: jax.Array) -> tuple:
     x, weight = jax.lax.bitcast_convert_type(saved[0], dtype), saved[1]
     d_x = contract(
         "to,oi->ti", cotangent, sharding.gather(weight.astype(dtype), FSDP, split), dtype

@@ -9,7 +9,7 @@ from agentrl_jax import sharding
 from agentrl_jax.hardware import Chip
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.matmul import contract
-from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
+from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax, sees
 
 PAGE = 16  # Tokens per page.
 PAGES_PER_BLOCK = 4  # Pages that attention reads at a time.
@@ -51,6 +51,7 @@ def paged_attention(
     k: jax.Array,
     v: jax.Array,
     cache: tuple[jax.Array, jax.Array],
+    window: int | None = None,
     *,
     tables: PageTables,
     positions: jax.Array,
@@ -66,6 +67,7 @@ def paged_attention(
       k: [S·C, K, E] keys.
       v: [S·C, K, E] values.
       cache: one layer's.
+      window: if set, a token sees only so many, itself included.
       tables: they cover `positions`.
       positions: [S, C]; `NO_POSITION` marks padding, which writes nothing.
       dtype: of the cache and the products' operands.
@@ -95,10 +97,10 @@ def paged_attention(
     if chip.kernels:
         from agentrl_jax.models.kernels.paged import attend_to_pages  # Pallas is slow to import.
 
-        out = attend_to_pages(*inputs, tables.pages, _held(tables.starts), used, chip=chip)
+        out = attend_to_pages(*inputs, tables.pages, _held(tables.starts), used, window, chip=chip)
     else:
         # Decoding has too few queries per key to repay a bfloat16 product.
-        out = _attend(*inputs, tables, used, dtype, "float32" if chunk == 1 else dtype)
+        out = _attend(*inputs, tables, used, window, dtype, "float32" if chunk == 1 else dtype)
     out = out[..., :head].reshape(kv_heads, slots, chunk, group, head).transpose(1, 2, 0, 3, 4)
     return out.reshape(-1, kv_heads, group, head), cache
 
@@ -115,6 +117,7 @@ def _attend(
     cache: tuple[jax.Array, jax.Array],
     tables: PageTables,
     used: jax.Array,
+    window: int | None,
     dtype: str,
     product_type: str,
 ) -> jax.Array:
@@ -130,7 +133,7 @@ def _attend(
             return jax.lax.bitcast_convert_type(bits, dtype)
 
         scores = contract("hsqe,hske->hsqk", q, read(cache[0]), product_type)
-        scores = jnp.where(held[:, i] <= positions[..., None], scores, HIDDEN)
+        scores = jnp.where(sees(positions[..., None], held[:, i], window), scores, HIDDEN)
         # Fused with the mask, the softmax's exponential is not vectorised on a CPU.
         return running.add(jax.lax.optimization_barrier(scores), read(cache[1]), product_type)
 

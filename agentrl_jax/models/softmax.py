@@ -32,3 +32,8 @@ class RunningSoftmax(NamedTuple):
 
     def output(self) -> jax.Array:
         return self.weighted / jnp.maximum(self.total, 1)  # The total is 0 only without keys.
+
+
+def sees(query: jax.Array, key: jax.Array, window: int | None) -> jax.Array:
+    """By their positions on one path."""
+    return (key <= query) & (key > query - window) if window else key <= query

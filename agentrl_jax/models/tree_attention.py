@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from agentrl_jax.hardware import Chip
 from agentrl_jax.models.matmul import contract, contract_rows
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
+from agentrl_jax.models.tree_mask import TreeMask
 
 
 def tree_attention(
@@ -23,6 +24,7 @@ def tree_attention(
     v: jax.Array,
     subtree_end: jax.Array,
     *,
+    window: tuple[jax.Array, jax.Array] | None = None,
     dtype: str,
     chip: Chip | None = None,
     block: int = 128,
@@ -34,6 +36,7 @@ def tree_attention(
       k: [L, K, E] keys.
       v: [L, K, E] values.
       subtree_end: [L], above each token's own index.
+      window: [L] positions, and a size. Token i then also needs position[i] − position[j] < size.
       dtype: of the products' operands.
       chip: if it has kernels, they do the work.
       block: tokens per block, without kernels.
@@ -44,10 +47,11 @@ def tree_attention(
     length, kv_heads, group, head = q.shape
     chex.assert_shape([k, v], (length, kv_heads, head))
     chex.assert_shape(subtree_end, (length,))
+    mask = TreeMask(subtree_end, *((window[0], window[0] + window[1]) if window else ()))
     if chip and chip.kernels:
         from agentrl_jax.models.kernels import tree  # Pallas is slow to import.
 
-        return tree.tree_attention(q, k, v, subtree_end, dtype=dtype, chip=chip)
+        return tree.tree_attention(q, k, v, mask, dtype=dtype, chip=chip)
     block = min(block, length)
     padding = -length % block
 
@@ -57,52 +61,52 @@ def tree_attention(
         x = x.reshape(len(x) // block, block, kv_heads, -1, head)
         return x.transpose(0, 2, 3, 1, 4).reshape(len(x), kv_heads, -1, head)
 
-    ends = jnp.concatenate([subtree_end, jnp.arange(length, length + padding) + 1])
-    out = _attention(dtype, blocked(q), blocked(k), blocked(v), ends.reshape(-1, block))
+    out = _attention(dtype, blocked(q), blocked(k), blocked(v), mask.blocked(block))
     out = out.reshape(-1, kv_heads, group, block, head).transpose(0, 3, 1, 2, 4)
     return out.reshape(-1, kv_heads, group, head)[:length]
 
 
-def _over_visible_blocks(i: jax.Array, ends: jax.Array, body: Callable, start: Any) -> Any:
+def _over_visible_blocks(i: jax.Array, mask: TreeMask, body: Callable, start: Any) -> Any:
     """Folds `body(j, state)` over the key blocks j that query block i can see."""
-    index = jnp.arange(len(ends))
-    visible = (index <= i) & (ends.max(axis=1) > i * ends.shape[1])
+    visible = mask.visible_blocks(i)
     seen = jnp.cumsum(visible)
     return jax.lax.fori_loop(0, seen[-1], lambda n, state: body(jnp.sum(seen <= n), state), start)
 
 
 def _scores(
-    dtype: str, q: jax.Array, k: jax.Array, ends: jax.Array, i: jax.Array, j: jax.Array
+    dtype: str, q: jax.Array, k: jax.Array, mask: TreeMask, i: jax.Array, j: jax.Array
 ) -> jax.Array:
-    block = ends.shape[1]
-    query, key = i * block + jnp.arange(q.shape[1])[:, None] % block, j * block + jnp.arange(block)
-    scores = contract("hqe,hke->hqk", q, k[j], dtype)
-    return jnp.where((key <= query) & (query < ends[j]), scores, HIDDEN)
+    block = mask.ends.shape[1]
+    within, key = jnp.arange(q.shape[1])[:, None] % block, j * block + jnp.arange(block)
+    seen = (key <= i * block + within) & (i * block + within < mask.ends[j])
+    if mask.positions is not None:
+        seen &= mask.positions[i][within] < mask.horizons[j]
+    return jnp.where(seen, contract("hqe,hke->hqk", q, k[j], dtype), HIDDEN)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> jax.Array:
-    return _forward(dtype, q, k, v, ends)[0]
+def _attention(dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask) -> jax.Array:
+    return _forward(dtype, q, k, v, mask)[0]
 
 
 def _forward(
-    dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array
+    dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask
 ) -> tuple[jax.Array, tuple]:
     def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
         queries = q[i].astype(dtype)
 
         def add(j: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
-            return running.add(_scores(dtype, queries, k, ends, i, j), v[j], dtype)
+            return running.add(_scores(dtype, queries, k, mask, i, j), v[j], dtype)
 
-        running = _over_visible_blocks(i, ends, add, RunningSoftmax.start(queries))
+        running = _over_visible_blocks(i, mask, add, RunningSoftmax.start(queries))
         return running.output(), running.top + jnp.log(running.total)
 
     out, log_total = jax.lax.map(query_block, jnp.arange(len(q)))
-    return out, (q, k, v, ends, out, log_total)
+    return out, (q, k, v, mask, out, log_total)
 
 
 def _backward(dtype: str, saved: tuple, d_out: jax.Array) -> tuple:
-    q, k, v, ends, out, log_total = saved
+    q, k, v, mask, out, log_total = saved
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
         queries, d_block = q[i].astype(dtype), d_out[i].astype(dtype)
@@ -110,7 +114,7 @@ def _backward(dtype: str, saved: tuple, d_out: jax.Array) -> tuple:
 
         def add(j: jax.Array, state: tuple) -> tuple:
             d_q, d_k, d_v = state
-            probs = jnp.exp(_scores(dtype, queries, k, ends, i, j) - log_total[i])
+            probs = jnp.exp(_scores(dtype, queries, k, mask, i, j) - log_total[i])
             d_scores = probs * (contract("hqe,hke->hqk", d_block, v[j], dtype) - mean)
             return (
                 d_q + contract("hqk,hke->hqe", d_scores, k[j], dtype),
@@ -118,7 +122,7 @@ def _backward(dtype: str, saved: tuple, d_out: jax.Array) -> tuple:
                 d_v.at[j].add(contract_rows(probs, d_block, dtype)),
             )
 
-        d_q, d_k, d_v = _over_visible_blocks(i, ends, add, (jnp.zeros(queries.shape), *d_kv))
+        d_q, d_k, d_v = _over_visible_blocks(i, mask, add, (jnp.zeros(queries.shape), *d_kv))
         return (d_k, d_v), d_q
 
     zeros = jnp.zeros_like(k), jnp.zeros_like(v)

@@ -59,7 +59,7 @@ def plan(recipe: Recipe, name: str, topology: Topology) -> dict[str, Any]:
         mesh = make_mesh(recipe.mesh, compile_only_tpus(name))
     replicas, rules = (
         MeshReplicas(mesh, chip),
-        SizesOnly(recipe.limits, config.max_position_embeddings),
+        SizesOnly(recipe.limits, config.context),
     )
     config.check_mesh(replicas.shape)
     pool = capacity.pool_size(
@@ -102,7 +102,7 @@ def _phase_bytes(parts: dict[str, int]) -> dict[str, int]:
 def _estimate(recipe: Recipe, replicas: MeshReplicas, rules: Rules, pages: int) -> dict[str, int]:
     """What stays on a chip is exact but for padding. The two working parts are rough."""
     config, update, tensor = recipe.config, recipe.settings.update, replicas.shape[TENSOR]
-    trained, sampled = capacity.weight_bytes(config, recipe.dtype, replicas)
+    trained, whole, sampled = capacity.weight_bytes(config, recipe.dtype, replicas)
     lengths = choose_lengths(config, replicas, update.micro_batch_tokens, update.rematerialize)
     activations = max(
         length * token_bytes(config, tensor, kept=length <= lengths.kept)
@@ -113,7 +113,7 @@ def _estimate(recipe: Recipe, replicas: MeshReplicas, rules: Rules, pages: int) 
     return {
         "weights": trained,
         "optimizer": 2 * trained,
-        "reference": trained if recipe.settings.method.objective.kl_weight else 0,
+        "reference": whole if recipe.settings.method.objective.kl_weight or config.lora_rank else 0,
         "sampling_weights": sampled,
         "kv_pool": pages * capacity.page_bytes(config, recipe.dtype, replicas),
         "rollout_work": max(
@@ -155,7 +155,7 @@ def _compile(
     trainer = Reinforce(recipe.config, recipe.dtype, understudy, rules, no_tasks, settings)
     rehearse(trainer, understudy, rules, settings)
     padded = parts["gradient"]  # It has the shapes of the weights.
-    copies = {name: padded * (estimate[name] // estimate["weights"]) for name in _STATE}
+    copies = {name: padded * estimate[name] // estimate["weights"] for name in _STATE}
     return parts | copies, seconds
 
 

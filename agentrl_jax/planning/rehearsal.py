@@ -65,7 +65,7 @@ def rehearse(trainer: Reinforce, replicas: Understudy, rules: Rules, settings: S
     """Calls each of the trainer's programs at the shapes that need the most memory."""
     updater, sampler = trainer.updater, trainer.engine.sampler
     state, idle = replicas.abstract(updater.state_shapes()), [()] * replicas.local().count
-    sampler.load(state.params)
+    sampler.load(state.policy)
     sampler.start_prefill(idle, PREFILL_SIZES[-1])
     sampler.start_decode(idle, settings.engine.decode_slots, step_key(0, 0))
 
@@ -77,5 +77,5 @@ def rehearse(trainer: Reinforce, replicas: Understudy, rules: Rules, settings: S
         path = chain([Span([0] * (length - 1), False), Span([0], True)])
         batch = updater.prepare([Example(path)])
         totals = updater.totals(state, batch)
-    updater.score(state.params, batch)
+    updater.score(state.policy, batch)
     updater.apply(state.params, state.optimizer, totals, np.float32(0))

@@ -1,5 +1,6 @@
 """How large a replica's KV pool is."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax
 from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
+from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes, sampling_weights
 from agentrl_jax.models.paged_attention import PAGE, empty_cache
@@ -16,7 +18,7 @@ from agentrl_jax.sharding import FSDP, TENSOR
 
 _SHARE_OF_CPU_MEMORY = 0.2
 _SHARE_WITH_WEIGHTS = 0.75  # Of an accelerator's memory, for the pool and all weights together.
-_COPIES_IN_TRAINING = 4  # The weights, Adam's two moments, and perhaps a reference.
+_TRAINED_COPIES = 3  # The weights and Adam's two moments. There may also be a reference.
 
 
 class PoolSize(NamedTuple):
@@ -60,18 +62,28 @@ def page_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> int:
     return _bytes(page) // replicas.shape[TENSOR]
 
 
-def weight_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> tuple[int, int]:
-    """What one copy of the trained weights, and the sampler's copy, take on each device."""
-    params, tensor = param_shapes(config), replicas.shape[TENSOR]
-    sampled = jax.eval_shape(lambda params: sampling_weights(params, dtype=dtype), params)
-    return _bytes(params) // (tensor * replicas.shape[FSDP]), _bytes(sampled) // tensor
+class WeightBytes(NamedTuple):
+    """What one copy takes on each device. Without an adapter, the first two are equal."""
+
+    trained: int
+    whole: int
+    sampled: int
+
+
+def weight_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> WeightBytes:
+    tensor, convert = replicas.shape[TENSOR], functools.partial(sampling_weights, dtype=dtype)
+    whole = _bytes(param_shapes(config)) // (tensor * replicas.shape[FSDP])
+    trained = _bytes(lora.adapter_shapes(config)) if config.lora_rank else whole
+    return WeightBytes(
+        trained, whole, _bytes(jax.eval_shape(convert, lora.policy_shapes(config))) // tensor
+    )
 
 
 def _spare_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> float:
     if replicas.chip.platform == "cpu":
         return _SHARE_OF_CPU_MEMORY * replicas.chip.memory
-    trained, sampled = weight_bytes(config, dtype, replicas)
-    return _SHARE_WITH_WEIGHTS * replicas.chip.memory - _COPIES_IN_TRAINING * trained - sampled
+    trained, whole, sampled = weight_bytes(config, dtype, replicas)
+    return _SHARE_WITH_WEIGHTS * replicas.chip.memory - _TRAINED_COPIES * trained - whole - sampled
 
 
 def _bytes(shapes: Any) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from agentrl_jax import sharding
-from agentrl_jax.models import decoder
+from agentrl_jax.models import decoder, lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.paged_attention import (
     NEVER,
@@ -47,7 +47,7 @@ class Sampler:
         self._entries = -(-pages_per_path // PAGES_PER_BLOCK) * PAGES_PER_BLOCK
         self._localize, local, bind = replicas.localize, replicas.local(), functools.partial
         self._stop_table = local.share(stop_table)
-        convert, shapes = bind(decoder.sampling_weights, dtype=dtype), decoder.param_shapes(config)
+        convert, shapes = bind(decoder.sampling_weights, dtype=dtype), lora.policy_shapes(config)
         weights = sharding.specs(jax.eval_shape(convert, shapes), without=sharding.FSDP)
         cache = PartitionSpec(sharding.REPLICA, sharding.TENSOR)
         model: dict[str, Any] = {"config": config, "dtype": dtype, "chip": replicas.chip}

@@ -25,6 +25,7 @@ TEXT_FILES = (
 )
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
 _QUOTE, _REPLY = "\ufdd0", "\ufdd1"
+_NAMED = ("bos_token", "pad_token")
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -74,6 +75,12 @@ class Chat:
             ids = _read_json(folder / name).get("eos_token_id")
             eos_ids += [ids] if isinstance(ids, int) else ids or []
         return cls(tokenizer, template, eos_ids, variables)
+
+    @property
+    def token_ids(self) -> dict[str, Any]:
+        """As a `config.json` names them."""
+        ids = {f"{n}_id": self.tokenizer.special.get(self._variables.get(n, "")) for n in _NAMED}
+        return ids | {"eos_token_id": [*self.eos_ids] if self.eos_ids[1:] else self.eos_ids[0]}
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> "Chat":
         """The same chat with more variables for its template, such as `enable_thinking`."""

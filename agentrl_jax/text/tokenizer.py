@@ -1,5 +1,6 @@
 """Hugging Face and SentencePiece tokenizers behind one interface. Neither ever adds BOS or EOS."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -77,13 +78,26 @@ class _SentencePiece:
         inner = self._inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
         self.size = inner.get_piece_size()
         self.special = {inner.id_to_piece(i): i for i in range(self.size) if inner.is_control(i)}
+        # Gemma's marks for turns are ordinary pieces. Only its configuration calls them special.
+        settings = path.with_name("tokenizer_config.json")
+        added = (
+            json.loads(settings.read_bytes()).get("added_tokens_decoder")
+            if settings.exists()
+            else None
+        )
+        self.special |= {t["content"]: int(i) for i, t in (added or {}).items() if t.get("special")}
         self._spelling = {i: text for text, i in self.special.items()}
         self._pattern = special_pattern(self)
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         ids: list[int] = []
-        for i, part in enumerate(self._pattern.split(text) if special else [text]):
-            ids += [self.special[part]] if i % 2 else self._inner.encode(_valid(part))
+        for i, part in enumerate(self._pattern.split(_valid(text))):
+            if i % 2 and special:
+                ids.append(self.special[part])
+            else:  # In two pieces, a special token's spelling cannot match.
+                ids += [
+                    n for piece in (part[: i % 2], part[i % 2 :]) for n in self._inner.encode(piece)
+                ]
         return ids
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
@@ -91,7 +105,7 @@ class _SentencePiece:
         for i in ids:
             if special and i in self._spelling:
                 text, run = text + self._inner.decode(run) + self._spelling[i], []
-            elif i < self.size:  # A model's vocabulary may be padded past the tokenizer's.
+            elif i < self.size and i not in self._spelling:  # A vocabulary may be padded.
                 run.append(i)
         return text + self._inner.decode(run)
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 
 from agentrl_jax.errors import UsageError
+from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
 from agentrl_jax.training.update import TrainState
@@ -30,7 +30,8 @@ class Checkpoints:
     It keeps the newest `keep` and the step `best`. It deletes one only once a new one is whole.
     """
 
-    def __init__(self, run: RunFolder, keep: int):
+    def __init__(self, run: RunFolder, keep: int, config: ModelConfig):
+        self._lora = {"lora_rank": config.lora_rank, "lora_alpha": config.lora_alpha}
         self._run, self._keep = run, keep
         self.best: int | None = None
         options = ocp.CheckpointManagerOptions(
@@ -48,9 +49,14 @@ class Checkpoints:
 
     def save(self, state: TrainState, progress: Progress) -> None:
         sums = {name: _checksum(part) for name, part in state._asdict().items()}
-        record = {"format_version": FORMAT_VERSION, **progress._asdict(), "checksums": sums}
+        record = {
+            "format_version": FORMAT_VERSION,
+            **progress._asdict(),
+            "checksums": sums,
+            "lora": self._lora,
+        }
         items = ocp.args.Composite(
-            params=ocp.args.StandardSave(state.params),
+            params=ocp.args.StandardSave(state.params, _by_layer(state.params)),
             optimizer=ocp.args.StandardSave(state.optimizer),
             progress=ocp.args.JsonSave(record),
         )
@@ -65,7 +71,9 @@ class Checkpoints:
     def save_reference(self, reference: Params) -> None:
         """The frozen weights never change, so the run holds one copy for all its checkpoints."""
         with self._explained(), ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(self._run.reference, reference, force=True)
+            checkpointer.save(
+                self._run.reference, reference, save_args=_by_layer(reference), force=True
+            )
 
     def check(self) -> None:
         """Raises if a save has failed."""
@@ -84,7 +92,7 @@ class Checkpoints:
 
 def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Progress]:
     """The state after `step`, with the shapes and shardings of the abstract state `like`."""
-    with _reading(run, step) as record:
+    with reading(run, step) as record:
         folder = run.checkpoints / str(step)
         paths = folder / "params", folder / "optimizer", run.reference
         parts = zip(TrainState._fields, paths, like, strict=True)
@@ -94,15 +102,8 @@ def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Pr
         return TrainState(*state), Progress(record["step"], record["position"])
 
 
-def restore_params(run: RunFolder, step: int, shapes: Params) -> Params:
-    """The weights after `step`, on the host."""
-    like = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-    with _reading(run, step) as record:
-        return _read(run.checkpoints / str(step) / "params", like, record["checksums"]["params"])
-
-
 @contextlib.contextmanager
-def _reading(run: RunFolder, step: int) -> Iterator[dict[str, Any]]:
+def reading(run: RunFolder, step: int) -> Iterator[dict[str, Any]]:
     """Yields the checkpoint's record. It never falls back by itself: the fault may be passing."""
     folder = run.checkpoints / str(step)
     try:
@@ -122,19 +123,26 @@ def _reading(run: RunFolder, step: int) -> Iterator[dict[str, Any]]:
 def _read(path: Any, like: Any, checksum: int) -> Any:
     with ocp.StandardCheckpointer() as checkpointer:
         values = checkpointer.restore(path, like)
-    if _checksum(values) != checksum:
-        raise ValueError(f"{path} does not hold the numbers that were saved")
+    check_sum(path, _checksum(values), checksum)
     return values
+
+
+def check_sum(path: Any, found: int, saved: int) -> None:
+    if found % 2**32 != saved:
+        raise ValueError(f"{path} does not hold the numbers that were saved")
+
+
+def _by_layer(weights: Params) -> Any:
+    """Small chunks, cut along the layers first, so that one tensor can be read alone."""
+    return jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2**24, shard_axes=(0,)), weights)
 
 
 def _checksum(values: Any) -> int:
     """The sum of all 32-bit words, which is the same on any mesh."""
-    leaves = jax.tree.leaves(values)
-    on_devices = leaves and isinstance(leaves[0], jax.Array)
-    return sum(map(int, (jax.jit(_word_sums) if on_devices else _word_sums)(leaves))) % 2**32
+    return sum(map(int, jax.jit(word_sums)(jax.tree.leaves(values)))) % 2**32
 
 
-def _word_sums(leaves: list[Any]) -> list[Any]:
+def word_sums(leaves: list[Any]) -> list[Any]:
     return [x.view("uint32").sum(dtype="uint32") for x in leaves]
 
 

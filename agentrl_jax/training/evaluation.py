@@ -1,6 +1,8 @@
 """Scoring a policy on tasks, with independent paths."""
 
 import collections
+import concurrent.futures
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from agentrl_jax.replicas import Replicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.serving.loop import Sample, play
 from agentrl_jax.training import predictions
 from agentrl_jax.training.predictions import Prediction
 
@@ -41,7 +44,7 @@ class Evaluator:
         options: EngineOptions,
         samples: int = 1,
     ):
-        self._all, self._fits = tasks, fitting(rules, tasks)
+        self._all, self._fits = tasks, _fitting(rules, tasks)
         self.tasks = [task for task, fit in zip(tasks, self._fits, strict=True) if fit]
         self._at_once = min(len(self.tasks), max(_PATHS_AT_ONCE // samples, 1))
         self._engine = Engine(
@@ -60,10 +63,42 @@ class Evaluator:
             rollouts, own = self._engine.grow(params, tasks, key, training=False, on_tree=on_task)
             played += map(_predictions, rollouts)
             counts += own
-        return conclude(self._all, self._fits, played, counts)
+        return _conclude(self._all, self._fits, played, counts)
 
 
-def fitting(rules: Rules, tasks: Sequence[Task]) -> list[bool]:
+def evaluate_served(
+    rules: Rules,
+    sample: Sample,
+    tasks: Sequence[Task],
+    options: EngineOptions,
+    samples: int,
+    on_task: Callable[[], None],
+) -> Evaluation:
+    """As `Evaluator`, with a server that is sent `decode_slots` episodes at once."""
+    fits, played, counts = (
+        _fitting(rules, tasks),
+        list[list[Prediction]](),
+        collections.Counter[str](),
+    )
+    pool = concurrent.futures.ThreadPoolExecutor(options.decode_slots)
+    try:
+        episodes = [
+            [pool.submit(play, rules, sample, task, options.tool_timeout) for _ in range(samples)]
+            for task in itertools.compress(tasks, fits)
+        ]
+        for own in episodes:
+            played.append([])
+            for state, score, events in (future.result() for future in own):
+                sampled, counts = events["sampled_tokens"], counts + events
+                played[-1].append(predictions.predicted(state.task, state.episode, score, sampled))
+            on_task()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    summary, rows = _conclude(tasks, fits, played, counts)
+    return Evaluation(summary | {"retokenized_turns": counts["retokenized_turns"]}, rows)
+
+
+def _fitting(rules: Rules, tasks: Sequence[Task]) -> list[bool]:
     fits = [rules.fits(task) for task in tasks]
     problem = f"are longer than {rules.longest_prompt} tokens (see --max_prompt_tokens)"
     if not any(fits):
@@ -73,7 +108,7 @@ def fitting(rules: Rules, tasks: Sequence[Task]) -> list[bool]:
     return fits
 
 
-def conclude(
+def _conclude(
     tasks: Sequence[Task],
     fits: Sequence[bool],
     played: Sequence[list[Prediction]],

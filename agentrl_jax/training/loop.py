@@ -80,8 +80,11 @@ def train(
       Halt: likewise, if a tool, scorer or world raised it.
     """
     # In this order, a SIGTERM cannot cut short the wait for the last save.
-    with preemption.listening(), Checkpoints(run, options.keep_checkpoints) as checkpoints:
-        state, progress = _start(trainer.updater, policy, replicas, run, checkpoints)
+    with (
+        preemption.listening(),
+        Checkpoints(run, options.keep_checkpoints, trainer.updater.config) as checkpoints,
+    ):
+        state, progress = _start(trainer.updater, policy, replicas, run, checkpoints, options.seed)
         saved, profiled = progress, options.profile and min(progress.step + 3, options.steps)
         best = _best_so_far(run, options.keep_best)
         checkpoints.best = max(best, key=best.__getitem__, default=None)
@@ -95,7 +98,7 @@ def train(
                 if evaluate and step % options.eval_every == 0:
                     with contextlib.ExitStack() as if_it_fails:  # The step is done all the same.
                         if_it_fails.callback(_record, run, record, trees)
-                        record |= _evaluation(evaluate, state.params, run, step)
+                        record |= _evaluation(evaluate, state.policy, run, step)
                         if_it_fails.pop_all()
                 record["compiles"] = hardware.compilations() - compiled
                 _record(run, record, trees)
@@ -116,13 +119,18 @@ def train(
 
 
 def _start(
-    updater: Updater, policy: Policy, replicas: MeshReplicas, run: RunFolder, saves: Checkpoints
+    updater: Updater,
+    policy: Policy,
+    replicas: MeshReplicas,
+    run: RunFolder,
+    saves: Checkpoints,
+    seed: int,
 ) -> tuple[TrainState, Progress]:
     if steps := run.saved_steps():
         _log.info("Resuming %s after step %d.", run.path, steps[-1])
         state, progress = restore(run, steps[-1], replicas.abstract(updater.state_shapes()))
     else:
-        state, progress = updater.start(policy.read_params()), Progress()
+        state, progress = updater.start(policy.read_params(), seed), Progress()
         if state.reference:
             saves.save_reference(state.reference)
     if hosts.is_first():

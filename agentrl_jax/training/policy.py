@@ -1,4 +1,4 @@
-"""What `--model` names: a hub model, a Hugging Face folder or a run folder. And its export."""
+"""What `--model` names: a hub model, a Hugging Face folder or a run folder."""
 
 import atexit
 import dataclasses
@@ -11,13 +11,13 @@ from pathlib import Path
 from etils import epath
 
 from agentrl_jax.errors import UsageError
-from agentrl_jax.models import huggingface
+from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.decoder import Params, param_shapes
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import is_remote, write_whole
 from agentrl_jax.text.chat import TEXT_FILES, Chat
-from agentrl_jax.training.checkpoints import restore_params
+from agentrl_jax.training.saved_weights import SavedWeights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +26,24 @@ class Policy:
 
     Attributes:
       folder: holds its tokenizer's files.
-      read_params: returns float32 weights on the host.
+      tensors: reads the weights one by one, with any adapter merged in.
+      saved: if it is a run's.
     """
 
     config: ModelConfig
     chat: Chat
     folder: Path
-    read_params: Callable[[], Params]
+    tensors: Callable[[], tensors.Tensors]
+    saved: SavedWeights | None = None
+
+    def read_params(self) -> Params:
+        """Float32 weights on the host."""
+        return tensors.gather(self.tensors(), self.config)
 
     def describe(self, folder: epath.PathLike, dtype: str = "float32") -> None:
         """Writes all of a Hugging Face folder but the weights."""
         folder = epath.Path(folder)
-        for name, text in huggingface.config_files(self.config, self.chat.eos_ids, dtype).items():
+        for name, text in huggingface.config_files(self.config, self.chat.token_ids, dtype).items():
             write_whole(folder / name, text)
         for name in TEXT_FILES:
             if (self.folder / name).exists():
@@ -48,54 +54,36 @@ class Policy:
 
 def open_config(name: str) -> ModelConfig:
     """A model's shape, without fetching its weights."""
-    run = RunFolder(name)
-    return huggingface.read_config(
-        _local(run.model)
-        if run.command()
-        else huggingface.find_folder(name, "--model", with_weights=False)
-    )
+    return huggingface.read_config(local_folder(name, with_weights=False))
 
 
 def open_policy(name: str, step: int | None = None, *, with_weights: bool = True) -> Policy:
     """A run folder stands for the checkpoint of `step`, or else its latest."""
-    if (run := RunFolder(name)).command():
-        if not (steps := run.saved_steps()):
-            raise UsageError(f"The run in {run.path} has no checkpoint yet.")
-        config = huggingface.read_config(folder := _local(run.model))
-        read = functools.partial(restore_params, run, step or steps[-1], param_shapes(config))
-    else:
-        config = huggingface.read_config(
-            folder := huggingface.find_folder(name, "--model", with_weights=with_weights)
-        )
-        read = functools.partial(huggingface.read_weights, folder, config)
+    is_run = (run := RunFolder(name)).command()
+    if is_run and not (step := step or max(run.saved_steps(), default=None)):
+        raise UsageError(f"The run in {run.path} has no checkpoint yet.")
+    config = huggingface.read_config(folder := local_folder(name, with_weights=with_weights))
     chat = Chat.load(folder)
-    if chat.tokenizer.size > config.vocab_size:
+    # Gemma 3's tokenizer has a special token for images, which its text models lack.
+    if set(range(config.vocab_size, chat.tokenizer.size)) - {*chat.tokenizer.special.values()}:
         raise UsageError(
             f"The tokenizer in {folder} has {chat.tokenizer.size} tokens, "
             f"but its model has only {config.vocab_size}."
         )
-    return Policy(config, chat, folder, read)
+    if is_run and step:
+        return Policy(
+            config, chat, folder, (saved := SavedWeights(run, step, config)).merged, saved
+        )
+    return Policy(config, chat, folder, functools.partial(tensors.read, folder, config))
 
 
-def export(policy: Policy, output: Path, dtype: str = "float32") -> None:
-    """Writes a Hugging Face folder. It appears whole or not at all, and replaces nothing."""
-    try:
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise UsageError(f"--output={output} exists. Remove it, or choose another folder.")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
-            policy.describe(partial := Path(scratch) / "model", dtype)
-            huggingface.write_weights(partial, policy.read_params(), dtype)
-            partial.replace(output)
-    except OSError as error:
-        raise UsageError(f"Cannot write --output={output}: {error.strerror}.") from error
-
-
-def _local(folder: epath.Path) -> Path:
-    """The folder, or a copy that lasts as long as the process: tokenizers read only local files."""
-    if not is_remote(folder):
-        return Path(folder)
+def local_folder(name: str, *, with_weights: bool) -> Path:
+    """Where the model's files are. Those of a remote run are copied for the life of the process."""
+    if not (run := RunFolder(name)).command():
+        return huggingface.find_folder(name, "--model", with_weights=with_weights)
+    if not is_remote(run.model):
+        return Path(run.model)
     atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp()), ignore_errors=True)
-    for file in folder.glob("*.*"):
+    for file in run.model.glob("*.*"):
         (copy / file.name).write_bytes(file.read_bytes())
     return copy

@@ -93,7 +93,7 @@ class Reinforce:
         hint = f"Prompts may have {self._rules.longest_prompt} tokens; see --max_prompt_tokens."
         tasks, after = draw(self._fitting_task, position, batch.prompts_per_step, hint)
         key = step_key(self._settings.seed, step)
-        rollouts, counts = self.engine.grow(state.params, tasks, key, training=True)
+        rollouts, counts = self.engine.grow(state.policy, tasks, key, training=True)
         rollout_s = time.perf_counter() - began
 
         examples = self.give_credit(rollouts, step)

@@ -8,9 +8,10 @@ from pathlib import Path
 import jax
 
 from agentrl_jax.envs.builtin.lookup import NAMES, POOLS, demonstrate, lookup_task, search
-from agentrl_jax.models import huggingface
+from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import init_params
+from agentrl_jax.text.chat import Chat
 
 _TAGS = ("think", "search", "result", "answer")
 _TEMPLATE = (
@@ -57,8 +58,12 @@ def write_tiny_policy(folder: Path, seed: int) -> None:
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     (folder / "tokenizer_config.json").write_text(json.dumps(special, indent=2) + "\n")
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    huggingface.write_config(folder, config, [tokenizer.eos_id()], "float32")
-    huggingface.write_weights(folder, init_params(config, jax.random.key(seed)), "float32")
+    for name, text in huggingface.config_files(
+        config, Chat.load(folder).token_ids, "float32"
+    ).items():
+        (folder / name).write_text(text)
+    params = jax.device_get(init_params(config, jax.random.key(seed)))
+    tensors.write(folder, tensors.named(params), "float32")
 
 
 def _transcript(world: str) -> str:

@@ -12,7 +12,7 @@ from agentrl_jax.estimators import kl_penalty
 from agentrl_jax.estimators.rows import UNTRAINED
 from agentrl_jax.hardware import Chip
 from agentrl_jax.methods.method import Objective
-from agentrl_jax.models import decoder
+from agentrl_jax.models import decoder, lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.logprobs import token_logprobs
@@ -21,11 +21,26 @@ from agentrl_jax.tree.packing import Packed
 
 
 class TrainState(NamedTuple):
-    """Float32 weights, Adam's state, and the frozen weights of the KL penalty if there is one."""
+    """All in float32.
+
+    Attributes:
+      params: the trained weights. With LoRA, only the adapter.
+      optimizer: Adam's state.
+      reference: the starting weights, if a KL penalty or an adapter needs them.
+    """
 
     params: Params
     optimizer: optax.OptState
     reference: Params | None = None
+
+    @property
+    def base(self) -> Params | None:
+        """What the trained weights adapt, if they are an adapter."""
+        return None if "embed_tokens" in self.params else self.reference
+
+    @property
+    def policy(self) -> Params:
+        return lora.attach(self.base, self.params) if self.base else self.params
 
 
 class RowInputs(NamedTuple):
@@ -76,11 +91,14 @@ class Forward:
 def target_logprobs(forward: Forward, params: Params, packed: Packed) -> jax.Array:
     """[L] log-probabilities of `packed.targets`."""
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-        ends = jnp.asarray(packed.subtree_end)
-        return tree_attention(q, k, v, ends, dtype=forward.dtype, chip=forward.chip), cache
+    tokens, positions, ends = map(
+        jnp.asarray, (packed.tokens, packed.positions, packed.subtree_end)
+    )
 
-    tokens, positions = jnp.asarray(packed.tokens), jnp.asarray(packed.positions)
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, _: None, size: Any) -> tuple[Any, None]:
+        window, dtype = None if size is None else (positions, size), forward.dtype
+        return tree_attention(q, k, v, ends, window=window, dtype=dtype, chip=forward.chip), None
+
     hidden = decoder.forward(
         forward.config,
         params,
@@ -109,6 +127,7 @@ def accumulate(
     forward: Forward,
     objective: Objective,
     params: Params,
+    base: Params | None,
     totals: Totals,
     packed: Packed,
     rows: RowInputs,
@@ -118,7 +137,7 @@ def accumulate(
     trained = rows.turn_ids != UNTRAINED
 
     def loss_of(params: Params) -> tuple[jax.Array, tuple]:
-        by_target = target_logprobs(forward, params, packed)
+        by_target = target_logprobs(forward, lora.attach(base, params) if base else params, packed)
         old = jnp.where(baselines.on_policy, jax.lax.stop_gradient(by_target), baselines.old)
         logprobs, old = by_target[packed.row_targets], old[packed.row_targets]
         out = objective.loss(logprobs, old, rows.advantages, rows.turn_ids, rows.weights)

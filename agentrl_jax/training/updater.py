@@ -12,6 +12,7 @@ import numpy as np
 from agentrl_jax import estimators, sharding
 from agentrl_jax.estimators.rows import UNTRAINED
 from agentrl_jax.methods.method import Objective
+from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.options import Options, option
@@ -92,22 +93,27 @@ class Updater:
     ):
         config.check_mesh(replicas.shape)
         self._replicas, self._objective, self._options = replicas, objective, options
-        self._config, self._shape = config, (most_rows, width)
+        self.config, self._shape = config, (most_rows, width)
         self.lengths = choose_lengths(
             config, replicas, options.micro_batch_tokens, options.rematerialize
         )
         forward = update.Forward(config, dtype, temperature, self.lengths.kept, replicas.chip)
-        weights, moments, _ = sharding.specs(self.state_shapes())
-        totals = sharding.specs(jax.eval_shape(update.zero_totals, param_shapes(config)))
+        weights, moments, frozen = specs = sharding.specs(shapes := self.state_shapes())
+        totals = sharding.specs(jax.eval_shape(update.zero_totals, shapes.params))
         bind, build = functools.partial, replicas.compile
-        self._score = build(bind(update.target_logprobs, forward), (weights, EACH), EACH)
+        self._score = build(bind(update.target_logprobs, forward), (specs.policy, EACH), EACH)
+        self._score_reference = self._score
+        if specs.base:
+            self._score_reference = build(
+                bind(update.target_logprobs, forward), (frozen, EACH), EACH
+            )
         self._init_optimizer = build(update.init_optimizer, (weights,), moments)
         self._zero = build(update.zero_totals, (weights,), totals)
         self._accumulate = build(
             bind(update.accumulate, forward, objective),
-            (weights, totals, EACH, EACH, EACH),
+            (weights, specs.base, totals, EACH, EACH, EACH),
             totals,
-            donate=[1],
+            donate=[2],
         )
         decay, norm = options.weight_decay, options.max_grad_norm
         self.apply = build(
@@ -117,16 +123,18 @@ class Updater:
             donate=[0, 1],
         )
 
-    def start(self, params: Params) -> TrainState:
+    def start(self, params: Params, seed: int = 0) -> TrainState:
         """The state before any update, from weights on the host."""
-        trained = self._replicas.share(params)
-        reference = self._replicas.share(params) if self._objective.kl_weight else None
+        config, share = self.config, self._replicas.share
+        trained = share(lora.init_adapter(config, seed) if config.lora_rank else params)
+        reference = share(params) if config.lora_rank or self._objective.kl_weight else None
         return TrainState(trained, self._init_optimizer(trained), reference)
 
     def state_shapes(self) -> TrainState:
-        params = param_shapes(self._config)
-        optimizer = jax.eval_shape(update.init_optimizer, params)
-        return TrainState(params, optimizer, params if self._objective.kl_weight else None)
+        config, whole = self.config, param_shapes(self.config)
+        trained = lora.adapter_shapes(config) if config.lora_rank else whole
+        reference = whole if config.lora_rank or self._objective.kl_weight else None
+        return TrainState(trained, jax.eval_shape(update.init_optimizer, trained), reference)
 
     @jax.profiler.annotate_function
     def prepare(self, examples: Sequence[Example]) -> MiniBatch:
@@ -181,9 +189,11 @@ class Updater:
             baselines = Baselines(
                 old[i] if old else unused,
                 np.full(len(packed.tokens), not old),
-                self._score(state.reference, packed) if state.reference else unused,
+                self._score_reference(state.reference, packed)
+                if self._objective.kl_weight
+                else unused,
             )
-            totals = self._accumulate(state.params, totals, packed, rows, baselines)
+            totals = self._accumulate(state.params, state.base, totals, packed, rows, baselines)
         return totals
 
     @jax.profiler.annotate_function
@@ -192,7 +202,7 @@ class Updater:
     ) -> tuple[TrainState, dict[str, float]]:
         """One update per mini-batch, for the `step`-th step from 1. `state` is consumed."""
         # bfloat16 noise is wider than AT²PO's clip range, so these use the update's own packing.
-        olds = [self.score(state.params, batch) for batch in batches[1:]]
+        olds = [self.score(state.policy, batch) for batch in batches[1:]]
         options, results = self._options, []
         rate = options.learning_rate * min(1, step / max(options.warmup_steps, 1))
         for batch, old in zip(batches, [None, *olds], strict=False):

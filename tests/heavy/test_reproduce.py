@@ -38,7 +38,7 @@ def write_data_sets(root, scratch):
     """Questions about invented towns, and a corpus and index in the form of Search-R1's."""
     towns = iter(f"{a}{b}ville" for a in ("Ar", "Bo", "Cu", "Di", "El", "Fa") for b in "klmnprstvz")
     with (scratch / "dump.jsonl").open("w") as corpus:
-        for name, split in ((name, split) for name in FILES for split in FILES[name]):
+        for name, split in ((own, split) for own in FILES for split in FILES[own]):
             (folder := root / "RUC-NLPIR/FlashRAG_datasets" / name).mkdir(
                 parents=True, exist_ok=True
             )

@@ -10,6 +10,7 @@ learn to copy some value but not the right one.
 
 import random
 from collections.abc import Iterator
+from typing import Any
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
@@ -39,14 +40,22 @@ def lookup_task(world: str) -> Task:
 
 def facts(task: Task, name: str) -> dict[str, str]:
     """What a search for `name` shows in the task's world."""
-    rng = random.Random(f"{task.columns['world']}/{name}")
-    chain, shown = task.columns["chain"], {}
+    columns = task.columns or _typed(task.question)
+    rng, chain, shown = random.Random(f"{columns['world']}/{name}"), columns["chain"], {}
     if name in chain[:-1]:
         hop = chain.index(name)
-        shown[task.columns["relations"][hop]] = chain[hop + 1]
+        shown[columns["relations"][hop]] = chain[hop + 1]
     for relation in rng.sample([r for r in POOLS if r not in shown], _FACTS_SHOWN - len(shown)):
         shown[relation] = rng.choice(POOLS[relation])
     return dict(rng.sample(list(shown.items()), _FACTS_SHOWN))
+
+
+def _typed(question: str) -> dict[str, Any]:
+    """A world in which a question that a person typed has an answer."""
+    rng, (start, *words) = random.Random(question), question.replace("?", " ").split() or [""]
+    relations = [word for word in words if word in POOLS]
+    chain = [start, *(rng.choice(POOLS[relation]) for relation in relations)]
+    return {"world": question, "relations": relations, "chain": chain}
 
 
 def lookup() -> Environment:

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from agentrl_jax.hardware import Chip
 from agentrl_jax.models.kernels.launch import launch, pad_to, scalars
 from agentrl_jax.models.matmul import contract
-from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
+from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax, sees
 
 _PAGES_PER_BLOCK = {"tpu": 16, "gpu": 4}
 _MOST_QUERIES = {"tpu": 256, "gpu": 32}  # Per cell. Both need at least 16.
@@ -25,6 +25,7 @@ def attend_to_pages(
     pages: jax.Array,
     held: jax.Array,
     used: jax.Array,
+    window: int | None,
     *,
     chip: Chip,
 ) -> jax.Array:
@@ -37,6 +38,7 @@ def attend_to_pages(
       pages: [S, M] each slot's.
       held: [S, M, PAGE] the position at each place of those.
       used: [S] how many of the M entries any query can see.
+      window: the most keys that a query sees.
       chip: chooses the kernel.
 
     Returns:
@@ -75,7 +77,7 @@ def attend_to_pages(
     queries = pl.BlockSpec((None, None, size, head), lambda h, s, i: (h, s, i, 0))
     their_positions = pl.BlockSpec((None, size, 1), lambda h, s, i: (s, i, 0))
     out = launch(
-        kernel,
+        functools.partial(kernel, window),
         chip,
         grid=(heads, slots, q.shape[2] // size),
         in_specs=[scalars(chip), table_spec, pool, pool, queries, their_positions, of_slot(held)],
@@ -87,23 +89,33 @@ def attend_to_pages(
 
 
 def _attend(
-    blocks: jax.Array, fetch: Callable, q: Any, positions: Any, held: Any, out: Any
+    window: int | None,
+    blocks: jax.Array,
+    fetch: Callable,
+    q: Any,
+    positions: Any,
+    held: Any,
+    out: Any,
 ) -> None:
     queries, own, dtype = q[...], positions[...], q.dtype.name
 
     def add(n: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
         keys, values = fetch(n)
-        scores = jnp.where(held[n] <= own, contract("qe,ke->qk", queries, keys, dtype), HIDDEN)
+        scores = jnp.where(
+            sees(own, held[n], window), contract("qe,ke->qk", queries, keys, dtype), HIDDEN
+        )
         return running.add(scores, values, dtype)
 
     out[...] = jax.lax.fori_loop(0, blocks, add, RunningSoftmax.start(queries)).output()
 
 
-def _gpu_kernel(counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> None:
-    _attend(counts[pl.program_id(1)], lambda n: (keys[table[n], :], values[table[n], :]), *rest)
+def _gpu_kernel(window: Any, counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> None:
+    _attend(
+        window, counts[pl.program_id(1)], lambda n: (keys[table[n], :], values[table[n], :]), *rest
+    )
 
 
-def _tpu_kernel(counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> None:
+def _tpu_kernel(window: Any, counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> None:
     """Copies the next block's pages into one buffer while it works on the other."""
     *rest_of_attend, key_buffers, value_buffers, arrived = rest
     head, blocks, page = pl.program_id(0), counts[pl.program_id(1)], keys.shape[2]
@@ -127,4 +139,4 @@ def _tpu_kernel(counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> 
         return key_buffers[jax.lax.rem(n, 2)], value_buffers[jax.lax.rem(n, 2)]
 
     pl.when(blocks > 0)(functools.partial(each_copy, 0, "start"))
-    _attend(blocks, fetch, *rest_of_attend)
+    _attend(window, blocks, fetch, *rest_of_attend)

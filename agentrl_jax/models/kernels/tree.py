@@ -16,12 +16,13 @@ from agentrl_jax.hardware import Chip
 from agentrl_jax.models.kernels.launch import launch, pad_to, scalars
 from agentrl_jax.models.matmul import contract
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
+from agentrl_jax.models.tree_mask import TreeMask
 
 _BLOCK = {"tpu": 256, "gpu": 64}
 
 
 def tree_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, subtree_end: jax.Array, *, dtype: str, chip: Chip
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask, *, dtype: str, chip: Chip
 ) -> jax.Array:
     """See `models.tree_attention`."""
     length, head, block = len(q), q.shape[-1], _BLOCK[str(chip.kernels)]
@@ -33,62 +34,68 @@ def tree_attention(
         x = pad_to(pad_to(x.reshape(length, -1, head), 0, padded), -1, wide)
         return x.swapaxes(0, 1).reshape(-1, padded // block, block, wide)
 
-    ends = jnp.concatenate([subtree_end, jnp.arange(length, padded) + 1]).reshape(-1, block)
-    out = _attention(dtype, chip, blocked(q), blocked(k), blocked(v), ends)
+    out = _attention(dtype, chip, blocked(q), blocked(k), blocked(v), mask.blocked(block))
     return out.reshape(-1, padded, wide).swapaxes(0, 1)[:length, :, :head].reshape(q.shape)
 
 
-def visible_blocks(ends: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """From [blocks, block] subtree ends to the pairs of blocks that the mask leaves.
+def visible_blocks(mask: TreeMask) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The pairs of blocks that a blocked mask leaves.
 
     Returns:
       order: [blocks²]; row i starts with the key blocks that query block i sees.
       counts: [blocks] how many those are.
-      reach: [blocks]; key block j is seen by the query blocks from j up to reach[j].
+      reach: [blocks]; key block j is seen by no query block from reach[j] on.
     """
-    index, reach = jnp.arange(len(ends)), (ends.max(axis=1) - 1) // ends.shape[1] + 1
-    visible = (index <= index[:, None]) & (index[:, None] < reach)
+    visible = jax.vmap(mask.visible_blocks)(index := jnp.arange(len(mask.ends)))
+    reach = jnp.where(visible, index[:, None] + 1, 0).max(axis=0)
     return jnp.argsort(~visible, axis=1).ravel(), visible.sum(axis=1), reach
 
 
-def _scores(rows: Any, columns: Any, ends: Any, i: Any, j: Any, query_axis: int) -> jax.Array:
-    """Masked scores of query block i and key block j, with the queries along `query_axis`."""
+def _scores(rows: Any, columns: Any, mask: TreeMask, i: Any, j: Any, query_axis: int) -> jax.Array:
+    """Masked scores of query block i and key block j, with the queries along `query_axis`.
+
+    The mask's parts are those of the cell's own block, as columns, or of all blocks, as rows.
+    """
     scores = contract("ae,be->ab", rows, columns, rows.dtype.name)
     query = i * len(rows) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, query_axis)
     key = j * len(rows) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1 - query_axis)
-    return jnp.where((key <= query) & (query < ends), scores, HIDDEN)
+    of_queries, of_keys = (i, ...) if query_axis else (..., j)
+    seen = (key <= query) & (query < mask.ends[of_keys])
+    if mask.positions is not None:
+        seen &= mask.positions[of_queries] < mask.horizons[of_keys]
+    return jnp.where(seen, scores, HIDDEN)
 
 
-def _output_kernel(order: Any, counts: Any, ends: Any, q: Any, k: Any, v: Any, *out: Any) -> None:
+def _output_kernel(order: Any, counts: Any, mask: Any, q: Any, k: Any, v: Any, *out: Any) -> None:
     i, queries = pl.program_id(1), q[...]
 
     def add(n: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
         j = order[i * k.shape[0] + n]
-        return running.add(_scores(queries, k[j], ends[j], i, j, 0), v[j], queries.dtype.name)
+        return running.add(_scores(queries, k[j], mask, i, j, 0), v[j], queries.dtype.name)
 
     running = jax.lax.fori_loop(0, counts[i], add, RunningSoftmax.start(queries))
     out[0][...], out[1][...] = running.output(), running.top + jnp.log(running.total)
 
 
-def _query_kernel(order: Any, counts: Any, ends: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
+def _query_kernel(order: Any, counts: Any, mask: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
     i, queries, dtype = pl.program_id(1), q[...], q.dtype.name
     d_out, log_total, mean = (ref[...] for ref in rest[:3])
 
     def add(n: jax.Array, d_q: jax.Array) -> jax.Array:
         j = order[i * k.shape[0] + n]
-        probs = jnp.exp(_scores(queries, k[j], ends[j], i, j, 0) - log_total)
+        probs = jnp.exp(_scores(queries, k[j], mask, i, j, 0) - log_total)
         d_scores = probs * (contract("qe,ke->qk", d_out, v[j], dtype) - mean)
         return d_q + contract("qk,ke->qe", d_scores, k[j], dtype)
 
     rest[3][...] = jax.lax.fori_loop(0, counts[i], add, jnp.zeros(q.shape))
 
 
-def _key_kernel(reach: Any, ends: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
-    j, keys, values, own_ends, dtype = pl.program_id(1), k[...], v[...], ends[...], k.dtype.name
+def _key_kernel(reach: Any, mask: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
+    j, keys, values, dtype = pl.program_id(1), k[...], v[...], k.dtype.name
     d_out, log_total, mean, d_k, d_v = rest
 
     def add(i: jax.Array, sums: tuple) -> tuple:
-        probs = jnp.exp(_scores(keys, q[i], own_ends, i, j, 1) - log_total[i])
+        probs = jnp.exp(_scores(keys, q[i], mask, i, j, 1) - log_total[i])
         d_scores = probs * (contract("ke,qe->kq", values, d_out[i], dtype) - mean[i])
         return (
             sums[0] + contract("kq,qe->ke", d_scores, q[i], dtype),
@@ -123,39 +130,48 @@ def _run(kernel: Any, chip: Chip, q: jax.Array, inputs: list[tuple], widths: lis
     )(*arrays)
 
 
-def _by_query(chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array) -> list[tuple]:
+def _mask_input(mask: TreeMask, heads: int, *, by_query: bool) -> tuple[TreeMask, TreeMask]:
+    def laid_out(x: jax.Array | None, is_own: bool) -> tuple:
+        if x is None:
+            return None, None
+        x = x[None, :, :, None] if is_own else x[None, :, None, :]
+        return x, (_block if is_own else _head)(x, heads)
+
+    arrays, specs = zip(*map(laid_out, mask, (not by_query, by_query, not by_query)), strict=True)
+    return TreeMask(*arrays), TreeMask(*specs)
+
+
+def _by_query(chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask) -> list[tuple]:
     """The first inputs of the kernels whose cells are blocks of queries."""
-    group, steering = len(q) // len(k), [(x, scalars(chip)) for x in visible_blocks(ends)[:2]]
-    rows = ends[None, :, None, :]
+    group, steering = len(q) // len(k), [(x, scalars(chip)) for x in visible_blocks(mask)[:2]]
     shared = [(x, _head(x, group)) for x in (k, v)]
-    return [*steering, (rows, _head(rows, len(q))), (q, _block(q)), *shared]
+    return [*steering, _mask_input(mask, len(q), by_query=True), (q, _block(q)), *shared]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attention(
-    dtype: str, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array
+    dtype: str, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask
 ) -> jax.Array:
-    return _forward(dtype, chip, q, k, v, ends)[0]
+    return _forward(dtype, chip, q, k, v, mask)[0]
 
 
 def _forward(
-    dtype: str, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, ends: jax.Array
+    dtype: str, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask
 ) -> tuple[jax.Array, tuple]:
     q, k, v = (x.astype(dtype) for x in (q, k, v))
-    out, log_total = _run(_output_kernel, chip, q, _by_query(chip, q, k, v, ends), [q.shape[-1], 1])
-    return out, (q, k, v, ends, out, log_total[..., 0])
+    out, log_total = _run(_output_kernel, chip, q, _by_query(chip, q, k, v, mask), [q.shape[-1], 1])
+    return out, (q, k, v, mask, out, log_total[..., 0])
 
 
 def _backward(dtype: str, chip: Chip, saved: tuple, d_out: jax.Array) -> tuple:
-    q, k, v, ends, out, log_total = saved
+    q, k, v, mask, out, log_total = saved
     per_query, d_out = (log_total, jnp.sum(d_out * out, axis=-1)), d_out.astype(dtype)
     group, width = len(q) // len(k), q.shape[-1]
 
     own = [(x, _block(x)) for x in (d_out, *(x[..., None] for x in per_query))]
-    (d_q,) = _run(_query_kernel, chip, q, _by_query(chip, q, k, v, ends) + own, [width])
+    (d_q,) = _run(_query_kernel, chip, q, _by_query(chip, q, k, v, mask) + own, [width])
 
-    columns = ends[None, :, :, None]
-    inputs = [(visible_blocks(ends)[2], scalars(chip)), (columns, _block(columns, len(q)))]
+    inputs = [(visible_blocks(mask)[2], scalars(chip)), _mask_input(mask, len(q), by_query=False)]
     inputs += [(q, _head(q)), (k, _block(k, group)), (v, _block(v, group))]
     inputs += [(x, _head(x)) for x in (d_out, *(x[..., None, :] for x in per_query))]
     d_kv = _run(_key_kernel, chip, q, inputs, [width, width])

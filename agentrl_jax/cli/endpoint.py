@@ -1,0 +1,31 @@
+"""The flags that put a server in the place of our own sampler."""
+
+import dataclasses
+
+from agentrl_jax.cli.flags import Values, build
+from agentrl_jax.envs.rules import Rules
+from agentrl_jax.errors import UsageError
+from agentrl_jax.options import Options, option
+from agentrl_jax.serving.completions import Completions
+
+_OF_OUR_SAMPLER = ("top_k", "dtype", "mesh", "kv_tokens", "coordinator", "step", "best")
+
+
+@dataclasses.dataclass(frozen=True)
+class EndpointOptions(Options):
+    endpoint: str | None = option(None, "An OpenAI-compatible server that runs --model.")
+    endpoint_model: str | None = option(None, "Its name for the model, if it needs one.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.endpoint_model and not self.endpoint:
+            raise UsageError("--endpoint_model needs an --endpoint.")
+
+
+def connect(values: Values, rules: Rules) -> Completions | None:
+    if not (options := build(EndpointOptions, values)).endpoint:
+        return None
+    unused = [name for name in _OF_OUR_SAMPLER if values.get(name)]
+    if unused := unused + ["top_p"] * (values["top_p"] < 1):
+        raise UsageError(f"Remove --{unused[0]}: with --endpoint, the server runs the model.")
+    return Completions(options.endpoint, rules.chat, options.endpoint_model, values["temperature"])

@@ -1,0 +1,1 @@
+"""Playing episodes with a model that a server runs. No JAX."""

@@ -1,0 +1,129 @@
+"""Comparing our decoder and our exports with transformers and PEFT."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from agentrl_jax.bench.workloads import FixedRules, Workload
+from agentrl_jax.methods.method import MethodOptions
+from agentrl_jax.models import decoder
+from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.training import update
+from agentrl_jax.training.policy import open_policy
+from agentrl_jax.tree.packing import pack
+from tests import toys
+from tests.commands import agentrl
+
+HERE = Path(__file__).parent
+PYTHONS = {
+    5: HERE.parents[1] / ".venv-torch/bin/python",
+    4: HERE.parents[1] / ".venv-torch4/bin/python",
+}
+MESSAGES = [
+    {"role": "user", "content": "Which river runs through Kraków?"},
+    {"role": "assistant", "content": "The Vistula."},
+    {"role": "user", "content": "And where does it end?"},
+]
+SMALL = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+SMALL |= {"rope_theta": 5e5, "bos_token_id": None, "pad_token_id": None}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {
+    "llama": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 256}},
+    "qwen2": {},
+    "qwen3": {
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+        **{"head_dim": 16, "tie_word_embeddings": True},
+    },
+    "gemma3_text": {
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        **{"head_dim": 16, "sliding_window": 24, "query_pre_attn_scalar": 10},
+    },
+}
+
+
+def theirs(folder, scratch, version=5, **request):
+    (scratch / "request.json").write_text(json.dumps(request, default=str))
+    files = scratch / "request.json", scratch / "reply.npz"
+    subprocess.run([PYTHONS[version], HERE / "transformers_side.py", folder, *files], check=True)
+    return dict(np.load(files[1]))
+
+
+def their_random_model(family, scratch, version):
+    config = SMALL | FAMILIES[family] | {"model_type": family, "eos_token_id": toys.chat().eos_ids}
+    theirs(folder := scratch / "start", scratch, version, config=config)
+    toys.write_text_files(folder)
+    assert (folder / "model.safetensors.index.json").exists()
+    return folder
+
+
+def our_logits(policy, params, tokens):
+    size, positions = len(tokens), np.arange(len(tokens))
+
+    def attend(q, k, v, cache, window):
+        window = None if window is None else (positions, window)
+        return tree_attention(q, k, v, np.full(size, size), window=window, dtype="float32"), cache
+
+    @jax.jit
+    def logits(params):
+        hidden = decoder.forward(
+            policy.config, params, np.array(tokens), positions, attend, dtype="float32"
+        )
+        return jax.numpy.dot(hidden, decoder.output_weights(params).T, precision="highest")
+
+    return np.asarray(logits(params))
+
+
+def train_a_little(model, scratch, rate, **flags):
+    """The run folder after two updates."""
+    (data := scratch / "chat.json").write_text(json.dumps({"messages": MESSAGES[:2]}))
+    flags |= {"steps": 2, "prompts_per_step": 1, "micro_batch_tokens": 256, "mesh": "data=1"}
+    run = agentrl(
+        "sft", model=model, train_data=data, run_dir=scratch / "run", learning_rate=rate, **flags
+    )
+    return run["run_dir"]
+
+
+def assert_tree_matches(model, folder, scratch, version=5, tolerance=1e-4, **request):
+    """Grows a tree past position 1,000 with `model`, whose export or source is `folder`.
+
+    Prefill and decode give the sampler's log-probabilities, and the packed pass the trainer's.
+    """
+    policy, method = open_policy(str(model)), MethodOptions(chains=2, rounds=1, branches=2)
+    config, params = policy.config, policy.read_params()
+    rules = FixedRules(Workload(method, 1, 1000, 6, 3, 15), min(config.vocab_size, 4000))
+    engine = toys.engine(
+        devices=(devices := toys.replicas()),
+        config=config,
+        growth=method.build().growth,
+        using=rules,
+        decode_slots=2,
+        kv_tokens=2048,
+    )
+    ((_, tree, *_),), _ = engine.grow(
+        devices.share(params), [rules.task(0)], np.zeros(2, "u4"), training=True
+    )
+    paths = [toys.path(tree, leaf).tolist() for leaf in tree.leaves]
+    wanted = theirs(folder, scratch, version, paths=paths, **request)
+    ((packed,),), _ = pack([tree], budget=1280, width=48)
+    forward = update.Forward(config, "float32", 1.0, 2**20)
+    by_target = np.asarray(
+        jax.jit(update.target_logprobs, static_argnums=0)(forward, params, packed)
+    )
+    for row, targets in zip(packed.rows[: len(paths)], packed.row_targets, strict=False):
+        sampled, own = (
+            toys.path(tree, tree.leaves[row], f)[1000:] for f in ("sampled", "logprobs")
+        )
+        for got in (own, by_target[targets]):
+            expected = wanted[f"logprobs_{row}"][999:]
+            np.testing.assert_allclose(got[sampled], expected[sampled], rtol=0, atol=tolerance)
+    assert len(tree.tokens) < 1000 + 4 * 48  # Some turns are shared.
+    return wanted | {"errors": np.abs(our_logits(policy, params, paths[0]) - wanted["logits"])}
