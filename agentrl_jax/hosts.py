@@ -52,3 +52,10 @@ def exchange(value: Value) -> list[Value]:
     size = max(1 << (longest - 1).bit_length(), _SMALLEST_MESSAGE)  # Each size is compiled.
     messages = multihost_utils.process_allgather(np.pad(message, (0, size - len(message))))
     return [pickle.loads(row.tobytes()) for row in messages]
+
+
+def fetch(x: jax.Array) -> np.ndarray:
+    """The whole of an array, also if other hosts hold parts of it."""
+    return np.asarray(
+        x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+    )

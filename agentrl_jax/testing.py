@@ -14,7 +14,8 @@ from agentrl_jax import estimators
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.demonstrations import play
 from agentrl_jax.envs.environment import Environment, Move
-from agentrl_jax.envs.rules import Limits, PathState, Rules
+from agentrl_jax.envs.path_state import PathState
+from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.errors import UsageError
 from agentrl_jax.text.chat import Chat
 

@@ -157,7 +157,7 @@ def test_a_profile_is_of_one_step_of_one_launch(warm, tmp_path):
         ("--steps=many", "--steps=many"),
         ("--steps=0", "--steps=0"),
         ("--learning_rate=nan", "finite"),
-        ("--method=ppo", "one of at2po, grpo"),
+        ("--method=ppo", "one of at2po, atpo, grpo"),
         ("--mesh=data=99", "--mesh=data=99"),
         ("--temperature=0", "--temperature=0"),
         ("--model=./nowhere", "neither a folder nor"),

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.envs.episode import Limits
+from agentrl_jax.envs.rules import Limits
 from agentrl_jax.hardware import Chip
-from agentrl_jax.methods.method import MethodOptions
+from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.kernels.tree import visible_blocks
 from agentrl_jax.models.rope import Rope

@@ -10,7 +10,8 @@ import pytest
 from agentrl_jax import hardware
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.errors import UsageError
-from agentrl_jax.methods.method import PRESETS, MethodOptions
+from agentrl_jax.methods.compose import MethodOptions
+from agentrl_jax.methods.presets import PRESETS
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
 from agentrl_jax.training.updater import UpdateOptions

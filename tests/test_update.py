@@ -56,7 +56,7 @@ def packed_update(updater, batch, params, old_params, frozen=None):
 def flat_update(objective, batch, params, old_params, frozen=None, temperature=1.0):
     """The same from one whole sequence per leaf, through the reference model."""
     tokens, mask, advantages = np.zeros((3, ROWS, 128))
-    leaves = [(tree, credit, leaf) for tree, credit in batch for leaf in tree.leaves]
+    leaves = [(tree, credit, leaf) for tree, credit, _ in batch for leaf in tree.leaves]
     for row, (tree, credit, leaf) in enumerate(leaves):
         owner = np.repeat(tree.paths[leaf], tree.length[list(tree.paths[leaf])])
         tokens[row, : len(owner)] = toys.path(tree, leaf)
@@ -102,7 +102,7 @@ def test_packed_trees_train_like_flat_rows(budget, devices, rematerialize):
         totals, prepared = packed_update(updater, batch, nudged(old, 9), old)
         assert_same_update(totals, *flat_update(TURN, batch, nudged(old, 9), old))
         assert 0 < totals.clipped < prepared.trained_tokens
-        was_cut = prepared.packed_tokens > sum(len(tree.tokens) for tree, _ in batch)
+        was_cut = prepared.packed_tokens > sum(len(tree.tokens) for tree, *_ in batch)
         assert was_cut == (budget == 64)
 
 

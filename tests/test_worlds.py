@@ -16,7 +16,8 @@ from agentrl_jax.envs.demonstrations import demonstrate
 from agentrl_jax.envs.environment import check_branching
 from agentrl_jax.envs.episode import End
 from agentrl_jax.errors import Halt, UsageError
-from agentrl_jax.methods.method import Growth, MethodOptions
+from agentrl_jax.methods.compose import MethodOptions
+from agentrl_jax.methods.method import Growth
 from agentrl_jax.training.supervise import chain
 from agentrl_jax.training.updater import Example, UpdateOptions, Updater
 from tests import reference, toys
@@ -74,7 +75,7 @@ def test_every_branch_continues_from_its_own_fork_point(fork):
             seen = ["".join(actions[: i + 1]) + str(rng.randrange(10)) for i in range(len(actions))]
             paid = [action == "x" for action in actions]
             assert episode.texts("tool") == seen
-            assert tree.turn_reward[list(tree.paths[leaf][1:])].tolist() == paid
+            assert tree.data["turn_reward"][list(tree.paths[leaf][1:])].tolist() == paid
             assert (tree.reward[leaf], scores[leaf].em) == (sum(paid), actions[-1] == "z")
             ends.add(episode.end)
     assert ends == {End.FINISHED, End.OUT_OF_TURNS}

@@ -13,10 +13,13 @@ import numpy as np
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.executor import Job, Outcome
+from agentrl_jax.envs.notes import Notes
+from agentrl_jax.envs.path_state import PathState, Transition
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.rules import PathState, Rules, Transition
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError
-from agentrl_jax.methods.method import PRESETS, MethodOptions
+from agentrl_jax.methods.compose import MethodOptions
+from agentrl_jax.methods.presets import PRESETS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +71,16 @@ class FixedRules(Rules):
     def stop_table(self, vocab_size: int) -> np.ndarray:
         return np.zeros((1, vocab_size), np.int32)
 
-    def start(self, task: Task) -> tuple[PathState, list[int]]:
+    def start(self, task: Task, hint: str = "") -> tuple[PathState, list[int]]:
         prompt = self._draw(int(task.question), self.longest_prompt)
         self._count(0, len(prompt))
         return PathState(task, len(prompt)), prompt
 
     def fits(self, task: Task) -> bool:
         return True
+
+    def notes(self, before: PathState, after: PathState) -> Notes:
+        return Notes({}, {}, 0)
 
     def budget(self, state: PathState) -> int:
         return self._workload.turn_tokens

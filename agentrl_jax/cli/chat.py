@@ -14,7 +14,8 @@ from agentrl_jax.cli.model import CheckpointOptions, ModelOptions
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.executor import Outcome
-from agentrl_jax.envs.rules import PathState, Rules, Transition
+from agentrl_jax.envs.path_state import PathState, Transition
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
@@ -78,8 +79,8 @@ def _player(values: Values, policy: Policy, rules: Rules) -> Callable[[Task, int
 class _Watched(Rules):
     """Prints each message as it is added."""
 
-    def start(self, task: Task) -> tuple[PathState, list[int]]:
-        state, prompt = super().start(task)
+    def start(self, task: Task, hint: str = "") -> tuple[PathState, list[int]]:
+        state, prompt = super().start(task, hint)
         self._shown = len(state.episode.messages) - 1
         return state, prompt
 

@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentrl_jax.cli.flags import Values, build, require
-from agentrl_jax.cli.imports import json_object, load
 from agentrl_jax.data.documents import own_paragraphs, read_documents
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.bm25 import Bm25
 from agentrl_jax.envs.builtin import gym, lookup, math, search, sokoban
+from agentrl_jax.envs.dialogue import from_memory
 from agentrl_jax.envs.environment import PROTOCOLS, Environment
 from agentrl_jax.envs.judge import Judge
 from agentrl_jax.envs.mcp_servers import mcp_tools
 from agentrl_jax.envs.retriever import Retriever
 from agentrl_jax.envs.sandbox import SandboxOptions
 from agentrl_jax.errors import UsageError, blamed
+from agentrl_jax.imports import json_object, load
 from agentrl_jax.options import Options, option
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 
@@ -53,6 +54,9 @@ class EnvOptions(Options):
         None, "Text or @FILE: the user message, around {question} or before it.", text=True
     )
     chat_template_args: str | None = option(None, 'JSON, such as {"enable_thinking": false}.')
+    rebuild_context: bool = option(
+        False, "Each turn sees past calls and results, but no reasoning."
+    )
 
     @property
     def name(self) -> str | None:
@@ -154,6 +158,8 @@ class Environments:
         changes = {name: getattr(self._options, name) for name in names} | {"reward": self._reward}
         if env.world and self._options.answer_format:
             raise UsageError(f"Remove --answer_format: --env={self.name} takes no answer.")
+        if self._options.rebuild_context:
+            changes["context"] = env.context or from_memory
         changes = {name: value for name, value in changes.items() if value is not None}
         return dataclasses.replace(env, tools=[*env.tools, *self._more_tools], **changes)
 

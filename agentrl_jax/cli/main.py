@@ -15,6 +15,7 @@ COMMANDS = {
     "quickstart": "Warm-start a tiny model, train it with AT²PO and export it, all offline.",
     "sft": "Supervised training, on conversations or on an environment's demonstrations.",
     "train": "Reinforcement learning. Run it again on the same --run_dir to resume.",
+    "methods": "List the presets of --method, with their flags.",
     "eval": "Score a model on tasks.",
     "export": "Write a model as a Hugging Face folder.",
     "chat": "Ask an agent questions, and watch its turns and tool calls.",

@@ -36,8 +36,8 @@ _ADJUSTABLE = {
 }
 _OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
 _SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.
-_PATHS = ("model", "train_data", "eval_data", "corpus")
-_CODE = ("env", "tools", "reward")
+_PATHS = ("model", "train_data", "eval_data", "corpus", "teacher")
+_CODE = ("env", "tools", "reward", "method", "branching", "credit", "loss", "similarity")
 
 
 def resolve(
@@ -54,7 +54,7 @@ def resolve(
     # A run that saved nothing has nothing to stay true to, so a whole command starts it afresh.
     resumes = bool(run.saved_steps()) or ("model" not in given and run.flags.exists())
     recorded = flags.recorded(run.flags.read_text()) if resumes else {}
-    values = flags.defaults | preset(recorded | given) | recorded | given
+    values = flags.defaults | ({} if resumes else preset(given)) | recorded | given
     if resumes:
         before = flags.defaults | recorded
         if changed := [n for n in given if n not in _ADJUSTABLE and given[n] != before[n]]:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from agentrl_jax.cli import environments
 from agentrl_jax.cli.flags import Flags, Values, as_arguments, build
-from agentrl_jax.cli.imports import json_object
 from agentrl_jax.data.order import shuffled, spread
 from agentrl_jax.data.tasks import ColumnOptions, Task, overlap, read_tasks
 from agentrl_jax.envs import agent_file
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.rules import Limits, Rules
 from agentrl_jax.errors import UsageError, blamed
+from agentrl_jax.imports import json_object
 from agentrl_jax.options import Options, option
 from agentrl_jax.runs.folder import RunFolder, to_json
 from agentrl_jax.text.chat import Chat
@@ -38,7 +38,12 @@ _DEFAULTS = {field.name: field.default for group in GROUPS for field in dataclas
 # A model's folder may come from anyone, so the flags that it brings name no code, file or server.
 _PORTABLE = (
     *("env_args", "protocol", "answer_format", "system_prompt", "instruction"),
-    *("chat_template_args", "search_results", *(f.name for f in dataclasses.fields(Limits))),
+    *(
+        "chat_template_args",
+        "search_results",
+        "rebuild_context",
+        *(f.name for f in dataclasses.fields(Limits)),
+    ),
 )
 _SAFE = set(environments.NAMES) - {"gym"}
 _PROMPT = ("system_prompt", "instruction", "protocol", "answer_format", "tools")

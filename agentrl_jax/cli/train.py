@@ -1,24 +1,47 @@
 """`agentrl train`."""
 
+import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.cli import resumable
+from agentrl_jax.cli import methods, resumable
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.envs.environment import check_branching
-from agentrl_jax.methods.method import PRESETS, MethodOptions
+from agentrl_jax.envs.rules import Limits
+from agentrl_jax.errors import UsageError
+from agentrl_jax.imports import load
+from agentrl_jax.methods.compose import MethodOptions
+from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.training import requirements
 from agentrl_jax.training.loop import RunOptions
-from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
+from agentrl_jax.training.policy import Policy, open_policy
+from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings, Teacher
 from agentrl_jax.training.updater import UpdateOptions
 
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherOptions(Options):
+    teacher: str | None = option(None, "A frozen model to distil, with the tokenizer of --model.")
+
+
 GROUPS = (
-    *(ModelOptions, LoraOptions, *task_flags.GROUPS, RunOptions, BatchOptions, MethodOptions),
+    *(
+        ModelOptions,
+        LoraOptions,
+        *task_flags.GROUPS,
+        RunOptions,
+        BatchOptions,
+        MethodOptions,
+        TeacherOptions,
+    ),
     *(UpdateOptions, Sampling, EngineOptions, DeviceOptions),
 )
 FLAGS = Flags("train", *GROUPS)
@@ -28,22 +51,38 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     values, folder = resumable.resolve(FLAGS, arguments, preset)
     settings, replicas = read_settings(values), MeshReplicas.parse(values["mesh"])
     env, tasks = (setup := task_flags.Setup(values)).training(settings.seed)
-    if settings.method.growth.rounds:
-        check_branching(env)
+    sizes = settings.batch.prompts_per_step, values["max_response_tokens"]
+    requirements.check(settings.method, env, tasks(0), *sizes)
+    if (settings.method.signal == "teacher") != bool(values["teacher"]):
+        raise UsageError(
+            "--teacher=MODEL goes with a method that has --signal=teacher, such as opd."
+        )
+    if values["similarity"]:
+        load(values["similarity"], "similarity")
+    if values["shaping"] == "abstention" and not values["eval_every"]:
+        _log.warning("Without --eval_every, the reward for abstaining stays in its early stage.")
     policy = resumable.starting_policy(values, folder)
     rules = setup.rules(env, policy)
     rules.fits(tasks(0))  # A world or template that fails does so before the run is begun.
-    trainer = Reinforce(policy.config, values["dtype"], replicas, rules, tasks, settings)
+    teacher = _teacher(values["teacher"], policy, replicas) if values["teacher"] else None
+    trainer = Reinforce(policy.config, values["dtype"], replicas, rules, tasks, settings, teacher)
     return resumable.run_steps(FLAGS, values, folder, trainer, policy, replicas, setup)
 
 
 def preset(values: Values) -> Values:
-    return PRESETS.get(values.get("method", ""), {})
+    return methods.preset(values.get("method", "at2po"), FLAGS)
+
+
+def _teacher(name: str, student: Policy, replicas: MeshReplicas) -> Teacher:
+    teacher = open_policy(name)
+    if teacher.chat.tokenizer.token_texts() != student.chat.tokenizer.token_texts():
+        raise UsageError(f"--teacher={name} has another tokenizer than --model.")
+    return Teacher(teacher.config, replicas.share(teacher.read_params()))
 
 
 def read_settings(values: Values) -> Settings:
     return Settings(
-        build(MethodOptions, values).build(),
+        build(MethodOptions, values).build(build(Limits, values).max_turns),
         build(BatchOptions, values),
         build(Sampling, values),
         build(EngineOptions, values),

@@ -8,7 +8,8 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Move
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.executor import Outcome
-from agentrl_jax.envs.rules import PathState, Rules
+from agentrl_jax.envs.path_state import PathState
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.errors import UsageError, blamed
 from agentrl_jax.text.chat import Chat, Message
 

@@ -51,6 +51,10 @@ class Environment:
       generate: makes the task with a given name, so that no data files are needed. A name starts
         with "eval/" if the task must be one that training never meets.
       demonstrate: `demonstrate(task, rng)` scripts the moves that `agentrl sft` trains on.
+      annotate: `annotate(task, episode)` describes the episode's last turn, for credit functions.
+        It returns numbers by name, such as "score", and may return a "state" of any kind.
+      hint: `hint(task)` is text that would help the policy. No rollout shows it.
+      feedback: `feedback(task, episode)` tells the policy of a failed attempt, before a retry.
     """
 
     tools: Sequence[Callable[..., Any] | Tool] = ()
@@ -66,13 +70,26 @@ class Environment:
     context: Callable[[Task, Episode], str] | None = None
     generate: Callable[[str], Task] | None = None
     demonstrate: Callable[[Task, random.Random], Iterable[Move]] | None = None
+    annotate: Callable[[Task, Episode], Mapping[str, Any]] | None = None
+    hint: Callable[[Task], str] | None = None
+    feedback: Callable[[Task, Episode], str] | None = None
 
     def __post_init__(self) -> None:
         choices = {"protocol": PROTOCOLS, "answer_format": (*ANSWER_FORMATS, None), "fork": FORKS}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise UsageError(f"An environment's {name} is {value!r}; use one of {[*allowed]}.")
-        for name in ("reward", "same_answer", "world", "context", "generate", "demonstrate"):
+        for name in (
+            "reward",
+            "same_answer",
+            "world",
+            "context",
+            "generate",
+            "demonstrate",
+            "annotate",
+            "hint",
+            "feedback",
+        ):
             if not ((value := getattr(self, name)) is None or callable(value)):
                 raise UsageError(f"An environment's {name} must be callable, not {value!r:.80}.")
         if not isinstance(self.tools, list | tuple):

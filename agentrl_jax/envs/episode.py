@@ -11,6 +11,7 @@ class End(enum.StrEnum):
 
     FINISHED = enum.auto()
     OUT_OF_TURNS = enum.auto()
+    CUT = enum.auto()  # By the method, which does not need the rest. It is not scored.
     TURN_LIMIT = enum.auto()
     RESPONSE_LIMIT = enum.auto()
     CONTEXT_FULL = enum.auto()

@@ -4,11 +4,12 @@ A `PathState` is immutable, so a branch forks one by keeping it. The rules never
 hand out jobs, and take the outcomes back.
 """
 
+import copy
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from agentrl_jax.envs.dialogue import Dialogue, opening
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.executor import Job, Outcome
+from agentrl_jax.envs.notes import Notes, notes_on
 from agentrl_jax.envs.observations import LONGEST_TOKEN, fit
+from agentrl_jax.envs.path_state import PathState, Transition
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.worlds import ACTION, Snapshot
+from agentrl_jax.envs.worlds import ACTION
 from agentrl_jax.errors import blamed
 from agentrl_jax.options import Options, option
 from agentrl_jax.text.chat import Chat
@@ -50,66 +53,14 @@ class Limits(Options):
     max_observation_tokens: int = option(1024, "Longer observations are cut.", low=16)
 
 
-@dataclasses.dataclass(frozen=True)
-class PathState:
-    """One path so far.
-
-    Attributes:
-      task: the question.
-      context_tokens: what the model sees now.
-      episode: the part that a reward sees.
-      turn_tokens: sampled in the current turn.
-      response: the policy's text, with empty observations, so that no page can earn a reward.
-      closed: whether the last segment ended with an end token.
-      requests, results: this turn's calls, and the outcomes of the first so many.
-      world: after the last action.
-      turn_reward: what the world has paid in this turn.
-    """
-
-    task: Task
-    context_tokens: int
-    episode: Episode = dataclasses.field(default_factory=Episode)
-    turn_tokens: int = 0
-    response: str = ""
-    closed: bool = False
-    requests: tuple[ToolCall, ...] = ()
-    results: tuple[Outcome, ...] = ()
-    world: Snapshot | None = None
-    turn_reward: float = 0.0
-
-    def recorded(self, **changes: Any) -> "PathState":
-        return dataclasses.replace(self, episode=dataclasses.replace(self.episode, **changes))
-
-    def longer(self, tokens: int, role: str = "", *texts: str) -> "PathState":
-        """With more tokens in its response, and the messages that they stand for."""
-        messages = (*self.episode.messages, *({"role": role, "content": text} for text in texts))
-        grown = dataclasses.replace(self, context_tokens=self.context_tokens + tokens)
-        total = self.episode.response_tokens + tokens
-        return grown.recorded(messages=messages, response_tokens=total)
-
-
-class Transition(NamedTuple):
-    """What happens next.
-
-    Attributes:
-      state: the new one.
-      tokens: to append to the context, untrained.
-      opens_turn: whether a new turn starts after `tokens`.
-      jobs: to run, and to pass to `after_calls`, before anything else.
-      events: names from `EVENTS`.
-      context: if set, the new turn sees these tokens and none before them.
-    """
-
-    state: PathState
-    tokens: Sequence[int] = ()
-    opens_turn: bool = False
-    jobs: Sequence[Job] = ()
-    events: Sequence[str] = ()
-    context: Sequence[int] = ()
-
-
 class Rules:
-    """An environment, played in a model's tokens under limits."""
+    """An environment, played in a model's tokens under limits.
+
+    Attributes:
+      cut_after: if set, a path is cut after so many turns with calls.
+    """
+
+    cut_after: int | None = None
 
     def __init__(self, env: Environment, chat: Chat, limits: Limits, model_context: int):
         self.env, self.chat, self.dialogue = env, chat, Dialogue(env, chat)
@@ -124,15 +75,39 @@ class Rules:
         self.longest_response = min(limits.max_response_tokens, self.context)
         self.depth = limits.max_turns + 1
 
+    def capped(self, *, max_turns: int | None = None, cut_after: int | None = None) -> "Rules":
+        """The same rules with fewer turns. Sizes stay, so that the compiled programs serve."""
+        rules = copy.copy(self)
+        rules.limits = dataclasses.replace(
+            self.limits, max_turns=max_turns or self.limits.max_turns
+        )
+        rules.cut_after = cut_after or self.cut_after
+        return rules
+
+    def notes(self, before: PathState, after: PathState) -> Notes:
+        return notes_on(self.env, before, after)
+
+    def retry(self, state: PathState) -> Transition | None:
+        """The environment's feedback on an ended episode, and a new attempt, if there is room."""
+        assert self.env.feedback
+        with blamed("The environment's feedback"):
+            text = self.env.feedback(state.task, state.episode)
+            tokens = self.chat.follow_up([{"role": "user", "content": text}], closed=state.closed)
+        told = state.longer(len(tokens), "user", text).recorded(end=None, answer=None, calls=0)
+        told = dataclasses.replace(told, turn_tokens=0, response="")
+        return Transition(told, tokens, True) if self.budget(told) > 0 else None
+
     def stop_table(self, vocab_size: int) -> np.ndarray:
         """The automaton that ends a segment; see `text.stops`."""
         stops = self.dialogue.protocol.stop_strings
         return stop_table(self.chat.tokenizer.token_texts(), stops, self.chat.eos_ids, vocab_size)
 
-    def start(self, task: Task) -> tuple[PathState, list[int]]:
+    def start(self, task: Task, hint: str = "") -> tuple[PathState, list[int]]:
         """The state before the first turn, and the prompt."""
         world = self.dialogue.worlds.start(task) if self.dialogue.worlds else None
-        messages = self.dialogue.messages(opening(task, world.opening if world else ""))
+        messages = self.dialogue.messages(
+            opening(hint, task.question, world.opening if world else "")
+        )
         prompt = self.dialogue.protocol.prompt(messages)
         return PathState(task, len(prompt), Episode(messages=messages), world=world), prompt
 
@@ -205,6 +180,9 @@ class Rules:
         def score() -> Score:
             if worlds and state.world:
                 worlds.leave(state.world)
+            if episode.end == End.CUT:
+                return Score(math.nan, math.nan, math.nan)
+            if state.world:
                 own = scoring.score_world(env, episode, state.world.last, self.limits.max_turns)
             else:
                 strict = training and self.dialogue.format == "paper"

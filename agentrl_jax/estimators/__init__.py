@@ -12,24 +12,32 @@ from agentrl_jax.estimators.credit import (
     token_advantages,
     tree_credit,
 )
-from agentrl_jax.estimators.losses import LossOutput, kl_penalty, ppo_loss, turn_loss
+from agentrl_jax.estimators.losses import LossOutput, kl_penalty, ppo_loss, sequence_loss, turn_loss
+from agentrl_jax.estimators.normalization import zscore
+from agentrl_jax.estimators.propagation import discounted_sum, step_rewards
 from agentrl_jax.estimators.rows import token_weights, turn_ids_from_mask
-from agentrl_jax.tree.turns import Turns
+from agentrl_jax.tree.turns import Turns, depths, is_leaf
 
 __all__ = [
     "Credit",
     "LossOutput",
     "Turns",
+    "depths",
+    "discounted_sum",
     "entropy_branching",
     "expansion_scores",
     "grpo_advantage",
     "grpo_credit",
+    "is_leaf",
     "kl_penalty",
     "ppo_loss",
     "random_branching",
+    "sequence_loss",
+    "step_rewards",
     "token_advantages",
     "token_weights",
     "tree_credit",
     "turn_ids_from_mask",
     "turn_loss",
+    "zscore",
 ]

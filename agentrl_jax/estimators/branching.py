@@ -1,8 +1,8 @@
 """Where to grow a tree next (AT²PO, arXiv 2601.04767).
 
 A branching function picks nodes. Each pick gets a new sibling, sampled afresh from the same
-context and continued to a leaf; picking the root starts a new chain. The candidates are the root
-and every turn that is not a leaf.
+context and continued to a leaf; picking the root starts a new chain, and −1 starts nothing. Here
+the candidates are the root and every turn that is not a leaf.
 """
 
 import jax

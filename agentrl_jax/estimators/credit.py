@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agentrl_jax.estimators.normalization import zscore
 from agentrl_jax.tree.turns import NO_PARENT, ROOT, Turns, checked, depths, is_leaf
 
 VALUE_MODES = ("child_softmax", "child_entropy", "child_mean", "leaf_mean")
 ADVANTAGE_MODES = ("node_value", "diff_parent", "diff_global", "diff_localglobal", "vanilla")
-_EPSILON = 1e-6
 Indices = jax.Array | np.ndarray
 
 
@@ -24,11 +24,15 @@ class Credit:
       value: [N] each node's value.
       turn_advantage: [N] for the node's own tokens, in every row through it.
       row_advantage: [N] at a leaf, for all tokens of its row.
+      clip_scale: [N] factors on the clip widths of each turn. None stands for 1.
+      value_target: [N] what the critic should have said before each turn, if there is one.
     """
 
     value: jax.Array
     turn_advantage: jax.Array
     row_advantage: jax.Array
+    clip_scale: jax.Array | None = None
+    value_target: jax.Array | None = None
 
 
 def tree_credit(
@@ -68,8 +72,7 @@ def tree_credit(
     leaf = is_leaf(turns.parent)
     value = jnp.where(leaf, turns.reward, 0)
     if normalize_leaves:
-        centred, squares, count = _centre(value, jnp.where(leaf, 0, 1), 2)
-        value = jnp.where(leaf, centred / (jnp.sqrt(squares / count) + _EPSILON), 0)
+        value = zscore(value, leaf, deviation="population")
     value = _back_up(turns, value, value_mode)
     if advantage_mode == "vanilla":
         return dataclasses.replace(grpo_credit(turns), value=value)
@@ -104,11 +107,8 @@ def grpo_advantage(reward: jax.Array, group: jax.Array, *, divide_by_std: bool =
     chex.assert_rank(reward, 1)
     chex.assert_equal_shape([reward, group])
     chex.assert_type([reward, group], [float, int])
-    dense_group = jnp.searchsorted(jnp.sort(group), group)
-    centred, squares, count = _centre(reward, dense_group, len(group))
-    centred = jnp.where(count > 1, centred, reward)
-    deviation = jnp.where(count > 1, jnp.sqrt(squares / jnp.maximum(count - 1, 1)), 1)
-    return centred / (deviation + _EPSILON) if divide_by_std else centred
+    deviation = "sample" if divide_by_std else None
+    return zscore(reward, jnp.ones_like(group), group, deviation=deviation, keep_single=True)
 
 
 def grpo_credit(turns: Turns, *, divide_by_std: bool = True) -> Credit:
@@ -163,21 +163,6 @@ def _back_up(turns: Turns, leaf_value: jax.Array, mode: str) -> jax.Array:
 
     start = leaf_value, is_leaf(turns.parent).astype(leaf_value.dtype)
     return jax.lax.fori_loop(0, depth.max(), level_up, start)[0]
-
-
-def _centre(x: jax.Array, group: jax.Array, groups: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Per item: x − μ, and its group's Σ(x − μ)² and size.
-
-    Equal values can differ from their rounded mean, and dividing by σ + 1e-6 would magnify that.
-    Their offsets from one member are exactly 0.
-    """
-
-    def total(values: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values, group, groups)[group]
-
-    offset, count = x - jax.ops.segment_max(x, group, groups)[group], total(jnp.ones_like(x))
-    centred = offset - total(offset) / count
-    return centred, total(centred**2), count
 
 
 def _check_mode(name: str, mode: str, modes: tuple[str, ...]) -> None:

@@ -9,7 +9,7 @@ All take the same arrays:
                   may hold anything, NaN included
     weights       w, from `token_weights`
 
-Gradients flow through `logprobs` only.
+Gradients flow through `logprobs` only. A `clip_scale` multiplies both clip widths, per token.
 """
 
 from typing import NamedTuple
@@ -47,6 +47,7 @@ def turn_loss(
     *,
     clip_low: float = 0.003,
     clip_high: float = 0.004,
+    clip_scale: jax.Array | float = 1.0,
 ) -> LossOutput:
     """The turn-level objective (AT²PO, arXiv 2601.04767): one ratio, and one clip, per turn.
 
@@ -68,7 +69,7 @@ def turn_loss(
     frozen = jax.lax.stop_gradient(log_ratio)
     exponent = jax.vmap(turn_means)(frozen, jnp.asarray(turn_ids)) + (log_ratio - frozen)
     ratio = jnp.exp(jnp.where(exponent > _MAX_LOG_RATIO, _MAX_LOG_RATIO, exponent))
-    losses, clipped = _surrogate(ratio, advantages, clip_low, clip_high)
+    losses, clipped = _surrogate(ratio, advantages, clip_scale * clip_low, clip_scale * clip_high)
     return _output(losses, clipped, log_ratio, weights, mask)
 
 
@@ -82,21 +83,45 @@ def ppo_loss(
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     dual_clip: float = 3.0,
+    clip_scale: jax.Array | float = 1.0,
+    keep_gradient: bool = False,
 ) -> LossOutput:
     """PPO's token-level objective with a dual clip, as GRPO uses it.
 
     ρ = exp(ℓ − ℓ_old)
     u = max(−A·ρ, −A·clip(ρ, 1 − clip_low, 1 + clip_high))
     l = min(u, −A·dual_clip) if A < 0, else u
+
+    With `keep_gradient`, as in AEPO, the upper bound is multiplied by ρ/sg(ρ).
     """
     log_ratio, advantages, weights, mask = _masked(
         logprobs, old_logprobs, advantages, turn_ids, weights
     )
     ratio = jnp.exp(jnp.minimum(log_ratio, _MAX_EXPONENT))
-    losses, clipped = _surrogate(ratio, advantages, clip_low, clip_high)
+    losses, clipped = _surrogate(ratio, advantages, clip_scale * clip_low, clip_scale * clip_high)
+    if keep_gradient:
+        losses *= jnp.where(
+            clipped & (ratio > 1), jnp.exp(log_ratio - jax.lax.stop_gradient(log_ratio)), 1
+        )
     cap = -advantages * dual_clip
     losses = jnp.where((advantages < 0) & (losses > cap), cap, losses)
     return _output(losses, clipped, log_ratio, weights, mask)
+
+
+def sequence_loss(
+    logprobs: jax.Array,
+    old_logprobs: jax.Array,
+    advantages: jax.Array,
+    turn_ids: jax.Array,
+    weights: jax.Array,
+    *,
+    clip_low: float = 3e-4,
+    clip_high: float = 4e-4,
+    clip_scale: jax.Array | float = 1.0,
+) -> LossOutput:
+    """GSPO's objective (arXiv 2507.18071): `turn_loss`, with each row as one turn."""
+    arrays = logprobs, old_logprobs, advantages, jnp.minimum(turn_ids, 0), weights
+    return turn_loss(*arrays, clip_low=clip_low, clip_high=clip_high, clip_scale=clip_scale)
 
 
 def kl_penalty(logprobs: jax.Array, reference_logprobs: jax.Array, weights: jax.Array) -> jax.Array:
@@ -142,7 +167,10 @@ def _masked(
 
 
 def _surrogate(
-    ratio: jax.Array, advantages: jax.Array, clip_low: float, clip_high: float
+    ratio: jax.Array,
+    advantages: jax.Array,
+    clip_low: jax.Array | float,
+    clip_high: jax.Array | float,
 ) -> tuple[jax.Array, jax.Array]:
     plain = -advantages * ratio
     bounded = -advantages * jnp.clip(ratio, 1 - clip_low, 1 + clip_high)

@@ -10,6 +10,7 @@ AGGREGATIONS = (
     "seq-mean-token-mean",
     "seq-mean-token-sum",
     "seq-mean-token-sum-norm",
+    "turn-mean",
 )
 
 
@@ -39,6 +40,7 @@ def token_weights(mask: jax.Array, aggregation: str) -> jax.Array:
         seq-mean-token-mean      1/(B·T)
         seq-mean-token-sum       1/B
         seq-mean-token-sum-norm  1/W
+        turn-mean                1/(the number of turns · the tokens of its own turn)
 
     Args:
       mask: [R, W] 1 on sampled tokens.
@@ -53,6 +55,12 @@ def token_weights(mask: jax.Array, aggregation: str) -> jax.Array:
     chex.assert_rank(mask, 2)
     tokens = mask.sum(axis=1, keepdims=True)
     rows = (tokens > 0).sum()
+    if aggregation == "turn-mean":
+        ids = turn_ids_from_mask(mask)
+        sizes = jax.vmap(lambda row: jax.ops.segment_sum(jnp.ones_like(row), row, len(row))[row])(
+            ids
+        )
+        return mask / jnp.maximum((ids.max(axis=1) + 1).sum() * sizes, 1).astype(float)
     divisor = {
         "token-mean": tokens.sum(),
         "seq-mean-token-mean": rows * tokens,

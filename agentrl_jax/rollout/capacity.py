@@ -40,7 +40,7 @@ def pool_size(
 ) -> PoolSize:
     """Without `kv_tokens`, what memory affords, from one of the largest trees up to `trees`."""
     # Every turn, and the prompt, may leave a page partly empty.
-    per_path = rules.context // PAGE + rules.depth + 1
+    per_path = rules.context // PAGE + rules.depth * (1 + growth.retries * growth.rounds) + 1
     per_response = rules.longest_response // PAGE + rules.depth
     per_tree = rules.longest_prompt // PAGE + 1 + growth.paths * per_response
     if kv_tokens is None:

@@ -4,9 +4,11 @@ import collections
 import dataclasses
 import functools
 import heapq
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import chex
 import jax
 import numpy as np
 
@@ -14,18 +16,19 @@ from agentrl_jax import hosts, preemption
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.executor import Executor
 from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import Halt
+from agentrl_jax.errors import Halt, blamed
 from agentrl_jax.methods.method import Growth
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import Replicas, stack
+from agentrl_jax.replicas import Replicas
 from agentrl_jax.rollout.capacity import pool_size
 from agentrl_jax.rollout.growing import GrowingTree, Rollout
 from agentrl_jax.rollout.pool import Pool, Slot
 from agentrl_jax.rollout.programs import DECODE_STEPS
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.tree.tree import stack_turns
 from agentrl_jax.tree.turns import Turns
 
 PREFILL_SIZES = (1, 4, 16, 64)  # Slots per call. Each size is one compiled program.
@@ -73,6 +76,7 @@ class Engine:
             sampling,
             rules.stop_table(config.vocab_size),
             replicas,
+            head_entropy=growth.head_entropy,
             pages=self.pool.pages,
             pages_per_path=self.pool.per_path,
         )
@@ -88,6 +92,7 @@ class Engine:
         *,
         training: bool,
         on_tree: Callable[[], None] = lambda: None,
+        rules: Rules | None = None,
     ) -> tuple[list[Rollout], collections.Counter[str]]:
         """Returns a rollout per task, in order, and counts of events and tokens.
 
@@ -99,6 +104,7 @@ class Engine:
           key: from `step_key`.
           training: passed to the scorer.
           on_tree: called whenever this host finishes a tree.
+          rules: the engine's own, `capped`.
 
         Raises:
           Preempted, Halt: on every host, if one was told to stop or cannot go on.
@@ -111,7 +117,9 @@ class Engine:
                 Executor(workers=options.tool_workers, timeout=options.tool_timeout) as executor,
                 preemption.interruptible(),
             ):
-                share = _Loop(self, executor, own, key, training, on_tree).run()
+                share = _Loop(
+                    self, rules or self.rules, executor, own, key, training, on_tree
+                ).run()
         except (preemption.Preempted, Halt) as stop:
             share = stop
         finally:
@@ -142,6 +150,7 @@ class _Loop:
     def __init__(
         self,
         engine: Engine,
+        rules: Rules,
         executor: Executor,
         tasks: Mapping[int, Task],
         key: np.ndarray,
@@ -157,7 +166,7 @@ class _Loop:
         start = functools.partial(
             GrowingTree, training=training, submit=executor.submit, counts=self.counts
         )
-        self.unstarted = (start(i, t, engine.rules, engine.growth) for i, t in tasks.items())
+        self.unstarted = (start(i, t, rules, engine.growth) for i, t in tasks.items())
 
     def run(self) -> tuple[dict[int, Rollout], collections.Counter[str]]:
         while len(self.finished) < self.total:
@@ -207,9 +216,9 @@ class _Loop:
         size = next(n for n in self.engine.decode_sizes if n >= max(map(len, work)))
         results, steps = self.engine.sampler.decode(work, size, self.key), 0
         for pool, slots, sampled in zip(self.pools, work, results, strict=True):
-            for slot, (tokens, logprobs, stop_state) in zip(slots, sampled, strict=True):
+            for slot, (tokens, logprobs, stop_state, tops) in zip(slots, sampled, strict=True):
                 pool.trim(slot.tree, slot.turn)
-                slot.tree.add_sampled(slot.turn, tokens, logprobs, stop_state)
+                slot.tree.add_sampled(slot.turn, tokens, logprobs, stop_state, tops)
                 self.counts["sampled_tokens"] += len(tokens)
                 steps = max(steps, len(tokens))
         self.counts["slot_steps"] += len(work) * size * steps
@@ -228,20 +237,28 @@ class _Loop:
             wait = True
 
     def branch_or_finish(self) -> None:
-        ready = [(pool, tree) for pool in self.pools for tree in pool.trees if not tree.open]
-        for pool, tree in ready:
-            if not tree.rounds_left:
-                pool.remove(tree)
-                self.finished[tree.number] = tree.freeze()
-                self.on_tree()
-        growing = [tree for _, tree in ready if tree.rounds_left]
-        for i in range(0, len(growing), _TREES_PER_BRANCHING):
-            trees = growing[i : i + _TREES_PER_BRANCHING]
-            inputs = [(t.freeze().tree.turns, np.array([t.number, t.rounds_left])) for t in trees]
-            inputs += inputs[:1] * (_TREES_PER_BRANCHING - len(trees))
-            picks = np.asarray(self.engine.pick(self.key, *stack(inputs)))
-            for tree, own in zip(trees, picks.tolist(), strict=False):
-                tree.branch(own)
+        """A round may start no path, and then the next follows at once."""
+        while ready := [
+            (pool, tree) for pool in self.pools for tree in pool.trees if not tree.open
+        ]:
+            for pool, tree in ready:
+                if not tree.rounds_left:
+                    pool.remove(tree)
+                    self.finished[tree.number] = tree.freeze()
+                    self.on_tree()
+            growing = [tree for _, tree in ready if tree.rounds_left]
+            for i in range(0, len(growing), _TREES_PER_BRANCHING):
+                self.branch(growing[i : i + _TREES_PER_BRANCHING])
+
+    def branch(self, trees: Sequence[GrowingTree]) -> None:
+        turns = stack_turns([tree.freeze().tree.turns for tree in trees], _TREES_PER_BRANCHING)
+        streams = np.resize(
+            [[tree.number, tree.rounds_left] for tree in trees], (len(turns.parent), 2)
+        )
+        with blamed("The branching function"):
+            picks = np.asarray(self.engine.pick(self.key, turns, streams))
+        for tree, own in zip(trees, picks.tolist(), strict=False):
+            tree.branch(own)
 
 
 def _first(count: int, slots: Iterable[Slot]) -> list[Slot]:
@@ -252,4 +269,8 @@ def _pick(growth: Growth, key: jax.Array, turns: Turns, stream: jax.Array) -> ja
     # Tokens fold in the task and then a node. The root samples nothing, so its stream is free.
     for number in (stream[0], 0, stream[1]):
         key = jax.random.fold_in(key, number)
-    return growth.branching(turns, key, count=growth.branches)
+    takes_round = "round" in inspect.signature(growth.branching).parameters
+    when = {"round": growth.rounds + 1 - stream[1]} if takes_round else {}
+    picks = growth.branching(turns, key, count=growth.branches, **when)
+    chex.assert_shape(picks, (growth.branches,))
+    return picks

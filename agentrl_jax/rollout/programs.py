@@ -12,7 +12,7 @@ from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.matmul import linear
 from agentrl_jax.models.paged_attention import NO_POSITION, PageTables, paged_attention
-from agentrl_jax.rollout.sampling import Sampling, sample
+from agentrl_jax.rollout.sampling import Sampling, sample, top_entropy
 from agentrl_jax.text.stops import STOPPED
 
 PREFILL_CHUNK = 32  # C, the tokens in a prefill slot.
@@ -48,13 +48,17 @@ class DecodeSlots(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """[S, `DECODE_STEPS`] tokens and log-probabilities, [S] counts, and the slots' new states."""
+    """[S, `DECODE_STEPS`] tokens and log-probabilities, [S] counts, and the slots' new states.
+
+    `tops`, if asked for, has each token's term of `Turns.head_entropy`.
+    """
 
     tokens: Any
     logprobs: Any
     count: Any
     hidden: Any
     stop_state: Any
+    tops: Any
 
 
 def prefill(
@@ -83,6 +87,7 @@ def decode(
     dtype: str,
     chip: Chip,
     sampling: Sampling,
+    head_entropy: bool,
 ) -> tuple[Any, Decoded]:
     """Samples until a quarter of the paths have paused, so that the host can refill their slots.
 
@@ -119,11 +124,19 @@ def decode(
             out.count + active,
             jnp.where(active[:, None], hidden[:, 0], out.hidden),
             jnp.where(active, stop_table[out.stop_state, tokens], out.stop_state),
+            out.tops.at[:, i].set(top_entropy(logits, tokens, sampling)) if head_entropy else None,
         )
         return i + 1, cache, out
 
     empty = jnp.zeros((len(slots.budget), DECODE_STEPS))
-    out = Decoded(empty.astype(int), empty, 0 * slots.budget, slots.hidden, slots.stop_state)
+    out = Decoded(
+        empty.astype(int),
+        empty,
+        0 * slots.budget,
+        slots.hidden,
+        slots.stop_state,
+        empty if head_entropy else None,
+    )
     return jax.lax.while_loop(goes_on, step, (jnp.array(0), cache, out))[1:]
 
 

@@ -40,6 +40,7 @@ class Sampler:
         stop_table: np.ndarray,
         replicas: Replicas,
         *,
+        head_entropy: bool,
         pages: int,
         pages_per_path: int,
     ):
@@ -57,7 +58,7 @@ class Sampler:
             bind(programs.prefill, **model), (weights, cache, EACH), (cache, EACH), donate=[1]
         )
         self._decode = local.compile(
-            bind(programs.decode, sampling=sampling, **model),
+            bind(programs.decode, sampling=sampling, head_entropy=head_entropy, **model),
             (weights, SAME, SAME, cache, EACH),
             (cache, EACH),
             donate=[3],
@@ -82,16 +83,21 @@ class Sampler:
 
     def decode(
         self, work: Sequence[Sequence[Slot]], size: int, key: np.ndarray
-    ) -> list[list[tuple[list[int], list[float], int]]]:
-        """Returns each slot's new tokens, which are cached, their log-probs and its stop state."""
+    ) -> list[list[tuple[list[int], list[float], int, list[float]]]]:
+        """Returns each slot's new tokens, now cached, their log-probs, stop state and `tops`."""
         results = []
         for slots, out in zip(work, unstack(self.start_decode(work, size, key)), strict=True):
             sampled = []
-            for slot, tokens, logprobs, count, hidden, state in zip(slots, *out, strict=False):
+            for i, (slot, tokens, logprobs, count, hidden, state) in enumerate(
+                zip(slots, *out[:-1], strict=False)
+            ):
                 if not np.isfinite(logprobs[:count]).all():
                     raise FloatingPointError("The model's logits are not finite.")
                 slot.turn.cached, slot.turn.hidden = slot.start + int(count), hidden.copy()
-                sampled.append((tokens[:count].tolist(), logprobs[:count].tolist(), int(state)))
+                tops = [] if out.tops is None else out.tops[i, :count].tolist()
+                sampled.append(
+                    (tokens[:count].tolist(), logprobs[:count].tolist(), int(state), tops)
+                )
             results.append(sampled)
         return results
 

@@ -1,6 +1,7 @@
 """From logits to tokens, without sorting the vocabulary or drawing noise for all of it."""
 
 import dataclasses
+import math
 
 import chex
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from agentrl_jax.options import Options, option
 
-_GROUP = 256
+_GROUP, _TOP = 256, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,17 @@ def sample(
     else:
         tokens = logits.argmax(axis=1)
     return tokens, logits[slot, tokens] - jnp.log(weights.sum(axis=1))
+
+
+def top_entropy(logits: jax.Array, tokens: jax.Array, sampling: Sampling) -> jax.Array:
+    """[S] Σ −p·ln p/ln V, over the ten likeliest tokens and the sampled one."""
+    logprobs = jax.nn.log_softmax(logits / (sampling.temperature or 1))
+    top, ids = jax.lax.top_k(logprobs, _TOP)
+    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
+    terms = jnp.concatenate(
+        [top, jnp.where((ids == tokens[:, None]).any(1, keepdims=True), 0, own)], 1
+    )
+    return -jnp.sum(jnp.exp(terms) * terms, axis=1) / math.log(logits.shape[1])
 
 
 def _invert(weights: jax.Array, uniforms: jax.Array) -> jax.Array:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.executor import Executor, Job, Outcome
+from agentrl_jax.envs.path_state import PathState
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.rules import PathState, Rules
+from agentrl_jax.envs.rules import Rules
 from agentrl_jax.serving.completions import Segment
 
 Sample = Callable[[Sequence[int], int, Sequence[str]], Segment]

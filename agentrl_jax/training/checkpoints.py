@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +14,15 @@ from agentrl_jax.errors import UsageError
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
-from agentrl_jax.training.update import TrainState
+from agentrl_jax.training.update import VALUE_HEAD, TrainState
 
 
 class Progress(NamedTuple):
-    """The steps done, and the place in the stream of tasks."""
+    """The steps done, the place in the stream of tasks, and the method's state as JSON."""
 
     step: int = 0
     position: int = 0
+    memory: Mapping[str, Any] | None = None
 
 
 class Checkpoints:
@@ -54,6 +55,7 @@ class Checkpoints:
             **progress._asdict(),
             "checksums": sums,
             "lora": self._lora,
+            "critic": VALUE_HEAD in state.params,
         }
         items = ocp.args.Composite(
             params=ocp.args.StandardSave(state.params, _by_layer(state.params)),
@@ -99,7 +101,7 @@ def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Pr
         state: Any = (
             part and _read(path, part, record["checksums"][name]) for name, path, part in parts
         )
-        return TrainState(*state), Progress(record["step"], record["position"])
+        return TrainState(*state), Progress(*(record[name] for name in Progress._fields))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from agentrl_jax import hardware, hosts, preemption
@@ -59,7 +59,13 @@ class StepResult(NamedTuple):
 
 
 class Trainer(Protocol):
+    """`memory` is a method's state beside the weights. It is JSON, and is replaced, not changed."""
+
     updater: Updater
+    memory: Mapping[str, Any]
+
+    def observe(self, scores: Mapping[str, Any]) -> None:
+        """Takes in an evaluation."""
 
     def step(self, state: TrainState, step: int, position: int) -> StepResult:
         """Runs the `step`-th step, from 1. Unless it is `Preempted`, it consumes `state`."""
@@ -86,6 +92,7 @@ def train(
     ):
         state, progress = _start(trainer.updater, policy, replicas, run, checkpoints, options.seed)
         saved, profiled = progress, options.profile and min(progress.step + 3, options.steps)
+        trainer.memory = progress.memory or {}
         best = _best_so_far(run, options.keep_best)
         checkpoints.best = max(best, key=best.__getitem__, default=None)
         try:
@@ -93,13 +100,16 @@ def train(
                 with traced(run) if step == profiled else contextlib.nullcontext():
                     began, compiled = time.perf_counter(), hardware.compilations()
                     state, position, metrics, trees = trainer.step(state, step, progress.position)
-                    progress = Progress(step, position)
+                    progress = Progress(step, position, trainer.memory)
                     record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
                 if evaluate and step % options.eval_every == 0:
                     with contextlib.ExitStack() as if_it_fails:  # The step is done all the same.
                         if_it_fails.callback(_record, run, record, trees)
                         record |= _evaluation(evaluate, state.policy, run, step)
                         if_it_fails.pop_all()
+                if "eval_n" in record:
+                    trainer.observe(record)
+                    progress = progress._replace(memory=trainer.memory)
                 record["compiles"] = hardware.compilations() - compiled
                 _record(run, record, trees)
                 checkpoints.check()

@@ -64,7 +64,7 @@ def advantage_size(examples: Sequence[Example]) -> float:
     """The mean absolute advantage over the turns of all rows."""
     return mean(
         abs(float(credit.turn_advantage[node] + credit.row_advantage[leaf]))
-        for tree, credit in examples
+        for tree, credit, _ in examples
         for leaf in tree.leaves
         for node in tree.paths[leaf][1:]
         if credit
@@ -73,7 +73,7 @@ def advantage_size(examples: Sequence[Example]) -> float:
 
 def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
     """A trained tree as JSON. Each node's text is split into sampled and given parts."""
-    tree, credit = example
+    tree, credit, _ = example
     assert credit is not None
     nodes = []
     for node in tree.paths:
@@ -93,8 +93,8 @@ def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> d
                 "entropy": float(tree.entropy[node]),
                 "value": float(credit.value[node]),
                 "advantage": float(credit.turn_advantage[node] + credit.row_advantage[node]),
-                "reward": float(tree.reward[node]) if node in tree.leaves else None,
-                "turn_reward": float(tree.turn_reward[node]),
+                "reward": float(tree.reward[node]) if node in tree.leaves or episode else None,
+                "turn_reward": float(tree.data["turn_reward"][node]),
                 "fresh": bool(tree.fresh[node]),
                 "end": episode.end if episode else None,
             }

@@ -1,28 +1,33 @@
 """One step of reinforcement learning: grow trees, give credit, update."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import UsageError
-from agentrl_jax.estimators import Credit, Turns
-from agentrl_jax.methods.method import Method
+from agentrl_jax.errors import Halt, UsageError, blamed
+from agentrl_jax.estimators import Credit, Turns, groups
+from agentrl_jax.methods.method import TREES, Method
 from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import EACH, Replicas, stack, unstack
+from agentrl_jax.replicas import SAME, Replicas, unstack
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.rollout.sampling import Sampling
-from agentrl_jax.training import metrics
+from agentrl_jax.training import collection, metrics, replay, shaping, signals, stages
+from agentrl_jax.training.activations import choose_lengths
 from agentrl_jax.training.loop import StepResult
-from agentrl_jax.training.stream import draw
-from agentrl_jax.training.update import TrainState
+from agentrl_jax.training.scoring import Scorer
+from agentrl_jax.training.update import Forward, TrainState
 from agentrl_jax.training.updater import Example, UpdateOptions, Updater
+from agentrl_jax.tree.tree import Tree, stack_turns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,13 @@ class Settings:
     seed: int = 0
 
 
+class Teacher(NamedTuple):
+    """A frozen model with the policy's tokenizer, whose weights are on the devices."""
+
+    config: ModelConfig
+    params: Params
+
+
 class Reinforce:
     """A `loop.Trainer`. `tasks(position)` is an endless stream."""
 
@@ -55,21 +67,16 @@ class Reinforce:
         rules: Rules,
         tasks: Callable[[int], Task],
         settings: Settings,
+        teacher: Teacher | None = None,
     ):
         method, batch, sampling = settings.method, settings.batch, settings.sampling
         if not sampling.temperature:
             raise UsageError("--temperature=0 makes all paths equal. Training needs more than 0.")
-        self._local, self._rules, self._tasks = replicas.local(), rules, tasks
-        self._settings = settings
+        self._rules, self._tasks, self._settings, self._method = rules, tasks, settings, method
+        self.memory: Mapping[str, Any] = {}
+        growth, trees = method.growth, batch.prompts_per_step
         self.engine = Engine(
-            config,
-            dtype,
-            replicas,
-            rules,
-            method.growth,
-            sampling,
-            settings.engine,
-            batch.prompts_per_step,
+            config, dtype, replicas, rules, growth, sampling, settings.engine, trees
         )
         self.updater = Updater(
             config,
@@ -78,53 +85,140 @@ class Reinforce:
             method.objective,
             settings.update,
             temperature=sampling.temperature,
-            most_rows=min(batch.mini_batch_prompts, batch.prompts_per_step) * method.leaves,
+            most_rows=min(batch.mini_batch_prompts, trees) * method.leaves,
             width=rules.longest_response,
         )
+        if teacher:
+            teacher.config.check_mesh(replicas.shape)
+            lengths = choose_lengths(
+                teacher.config, replicas, settings.update.micro_batch_tokens, None
+            )
+            forward = Forward(
+                teacher.config, dtype, sampling.temperature, lengths.kept, replicas.chip
+            )
+            self._ask_teacher = functools.partial(
+                Scorer(forward, replicas, lengths).trees, teacher.params
+            )
 
         def credit(turns: Turns) -> Credit:
-            return jax.vmap(method.credit)(turns)
+            return jax.vmap(method.credit, axis_name=TREES)(turns)
 
         # Every host credits all trees, since each must know the whole mini-batch to pack it.
-        self._credit = self._local.compile(credit, (EACH,), EACH)
+        self._credit = replicas.local().compile(credit, (SAME,), SAME)
 
     def step(self, state: TrainState, step: int, position: int) -> StepResult:
-        batch, began = self._settings.batch, time.perf_counter()
-        hint = f"Prompts may have {self._rules.longest_prompt} tokens; see --max_prompt_tokens."
-        tasks, after = draw(self._fitting_task, position, batch.prompts_per_step, hint)
-        key = step_key(self._settings.seed, step)
-        rollouts, counts = self.engine.grow(state.policy, tasks, key, training=True)
+        began, settings, method = time.perf_counter(), self._settings, self._method
+        rules = collection.scheduled(self._rules, method, step)
+
+        def grow(tasks: Sequence[Task], wave: int) -> Any:
+            key = step_key(settings.seed, step + (wave << 32))
+            return self.engine.grow(state.policy, tasks, key, training=True, rules=rules)
+
+        size, memory = settings.batch.prompts_per_step, dict(self.memory)
+        kept, grown, counts, position = collection.collect(
+            grow, rules, self._tasks, method, memory, step=step, position=position, size=size
+        )
         rollout_s = time.perf_counter() - began
 
-        examples = self.give_credit(rollouts, step)
-        size = batch.mini_batch_prompts
-        batches = [self.updater.prepare(examples[i : i + size]) for i in range(0, len(tasks), size)]
-        state, updated = self.updater.train(state, [b for b in batches if b.trained_tokens], step)
-        update_s = time.perf_counter() - began - rollout_s
+        tasks, rng = (
+            [rollout.task for rollout in kept],
+            np.random.default_rng([settings.seed, step]),
+        )
+        trees, extra = [self._rows(rollout, rng) for rollout in kept], dict[str, float]()
+        if method.edits.replay:
+            store = memory.get("successes", {})
+            trees, extra["replayed_paths"] = replay.with_replays(tasks, trees, store, rng)
+            memory["successes"] = replay.remembered(store, kept, method.edits.replay)
+        examples, penalty = self.give_credit(state, tasks, trees), 0.0
+        if (schedule := method.schedule).corridor_penalty:
+            entropies = self.updater.scorer.trees(state.policy, trees, "entropy")
+            extra["outside_corridor"], memory["entropies"] = stages.corridor(
+                trees, entropies, memory.get("entropies", ()), schedule, rules.limits.max_turns
+            )
+            weight = method.objective.entropy_weight * groups.phase_weight(
+                step, schedule.corridor_steps
+            )
+            penalty = weight * schedule.corridor_penalty * extra["outside_corridor"]
+        state, updated = self._update(state, examples, step)
+        update_s, self.memory = time.perf_counter() - began - rollout_s, memory
 
-        record = metrics.rollout_metrics(rollouts, counts) | updated
+        record = metrics.rollout_metrics(grown, counts) | updated | extra
         record |= {
+            "loss": updated["loss"] + penalty,  # It has no gradient.
             "advantage_size": metrics.advantage_size(examples),
-            "overlong_prompts": after - position - len(tasks),
+            "dropped_trees": len(grown) - len(kept),
+            "overlong_prompts": counts["overlong_prompts"],
             "rollout_s": rollout_s,
             "update_s": update_s,
             "sampled_tokens_per_s": counts["sampled_tokens"] / rollout_s,
             "packed_tokens_per_s": updated["packed_tokens"] / update_s,
         }
-        shown = list(zip(rollouts, examples, strict=True))[: batch.log_trees]
-        trees = [metrics.describe_tree(*pair, self._rules.chat.tokenizer) for pair in shown]
-        return StepResult(state, after, record, trees)
+        shown = list(zip(kept, examples, strict=True))[: settings.batch.log_trees]
+        described = [metrics.describe_tree(*pair, rules.chat.tokenizer) for pair in shown]
+        return StepResult(state, position, record, described)
+
+    def observe(self, scores: Mapping[str, Any]) -> None:
+        if self._method.rewards.shaping == "abstention":
+            self.memory = shaping.after_evaluation(self.memory, scores["eval_em"])
 
     @jax.profiler.annotate_function
-    def give_credit(self, rollouts: Sequence[Rollout], step: int) -> list[Example]:
-        """Drops the unscored paths, brings each tree to its number of rows, and credits it."""
-        rng = np.random.default_rng([self._settings.seed, step])
-        trees = [r.tree.keep(r.scores).resize(self._settings.method.leaves, rng) for r in rollouts]
-        count = self._local.count
-        turns = [tree.turns for tree in trees + trees[:1] * (-len(trees) % count)]
-        credits = self._credit(stack([stack(turns[i::count]) for i in range(count)]))
-        by_replica = [unstack(own) for own in unstack(credits)]
-        return [Example(tree, by_replica[i % count][i // count]) for i, tree in enumerate(trees)]
+    def give_credit(
+        self, state: TrainState, tasks: Sequence[Task], trees: Sequence[Tree]
+    ) -> list[Example]:
+        if not trees:
+            return []
+        method, turns = self._method, [tree.turns for tree in trees]
+        if method.needs_scores and not any("score" in own.annotations for own in turns):
+            raise Halt(
+                'This method needs the environment\'s `annotate` to give each turn a "score".'
+            )
+        if method.signal not in (None, "teacher"):
+            values = (np.float32(own) for own in self._signal(state, tasks, trees))
+            turns = [dataclasses.replace(t, signal=x) for t, x in zip(turns, values, strict=True)]
+        with blamed("The credit function"):
+            credits = unstack(
+                self._credit(stack_turns(turns, self._settings.batch.prompts_per_step))
+            )
+        by_token: Sequence[np.ndarray | None] = [None] * len(trees)
+        if method.signal == "teacher":
+            by_token = [
+                x - tree.logprobs for x, tree in zip(self._ask_teacher(trees), trees, strict=True)
+            ]
+        return [Example(*parts) for parts in zip(trees, credits, by_token, strict=False)]
 
-    def _fitting_task(self, position: int) -> Task | None:
-        return task if self._rules.fits(task := self._tasks(position)) else None
+    def _rows(self, rollout: Rollout, rng: np.random.Generator) -> Tree:
+        """Drops the unscored paths, and brings the tree to its number of rows."""
+        tree, method = rollout.tree.keep(rollout.scores), self._method
+        if method.leaves_per_chain:
+            tree = tree.thin(method.leaves_per_chain, rng)
+        return tree.resize(method.leaves, rng) if method.exact_leaves else tree
+
+    def _signal(
+        self, state: TrainState, tasks: Sequence[Task], trees: Sequence[Tree]
+    ) -> list[np.ndarray]:
+        kind, score = self._method.signal, self.updater.scorer.trees
+        if kind == "critic":
+            return signals.turn_values(lambda own: score(state.with_critic, own, "values"), trees)
+        under_policy = functools.partial(score, state.policy)
+        if kind == "observation":
+            return signals.observation_gains(under_policy, self._rules, trees)
+        if kind == "hint":
+            return signals.hint_evidence(under_policy, self._rules, tasks, trees)
+        return signals.answer_gains(
+            under_policy, self._rules, tasks, trees, of_logs=kind == "answer_gain"
+        )
+
+    def _update(
+        self, state: TrainState, examples: Sequence[Example], step: int
+    ) -> tuple[TrainState, dict]:
+        updater, size = self.updater, self._settings.batch.mini_batch_prompts
+
+        def train(state: TrainState, own: Sequence[Example]) -> tuple[TrainState, dict]:
+            batches = [updater.prepare(own[i : i + size]) for i in range(0, len(own), size)]
+            return updater.train(state, [batch for batch in batches if batch.trained_tokens], step)
+
+        if not self._method.schedule.last_turn_first:
+            return train(state, examples)
+        return stages.last_turn_first(
+            train, lambda state, trees: updater.scorer.trees(state.policy, trees), state, examples
+        )

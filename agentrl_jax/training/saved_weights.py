@@ -17,6 +17,7 @@ from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import is_remote
 from agentrl_jax.training.checkpoints import check_sum, reading, word_sums
+from agentrl_jax.training.update import VALUE_HEAD
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,8 @@ class SavedWeights:
                 tensor = stored(keys)[... if layer is None else layer].read().result()
                 total += int(word_sums([tensor])[0])
                 yield name, tensor
+            if part == "params" and record["critic"]:
+                total += int(word_sums([stored((VALUE_HEAD,)).read().result()])[0])
             check_sum(folder, total, record["checksums"][part])
 
 

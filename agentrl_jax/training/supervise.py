@@ -1,7 +1,8 @@
 """One step of supervised training, through the same packed update."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from agentrl_jax.envs.demonstrations import Span
 from agentrl_jax.estimators.losses import likelihood_loss
@@ -33,10 +34,14 @@ class Supervise:
         width: int,
     ):
         self._examples, self._batch_size = examples, batch_size
+        self.memory: Mapping[str, Any] = {}
         objective = Objective(likelihood_loss, "token-mean")
         self.updater = Updater(
             config, dtype, replicas, objective, options, most_rows=batch_size, width=width
         )
+
+    def observe(self, scores: Mapping[str, Any]) -> None:
+        """Nothing here depends on them."""
 
     def step(self, state: TrainState, step: int, position: int) -> StepResult:
         began = time.perf_counter()

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from agentrl_jax import estimators, sharding
+from agentrl_jax import estimators, hosts, sharding
+from agentrl_jax.estimators import groups
 from agentrl_jax.estimators.rows import UNTRAINED
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models import lora
@@ -19,9 +20,10 @@ from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import EACH, SAME, Replicas, stack
 from agentrl_jax.training import update
 from agentrl_jax.training.activations import choose_lengths
+from agentrl_jax.training.scoring import Scorer
 from agentrl_jax.training.update import Baselines, RowInputs, TrainState
 from agentrl_jax.tree.packing import Packed, pack
-from agentrl_jax.tree.tree import Tree
+from agentrl_jax.tree.tree import Rows, Tree
 from agentrl_jax.tree.turns import ROOT
 
 _log = logging.getLogger(__name__)
@@ -44,10 +46,14 @@ class UpdateOptions(Options):
 
 
 class Example(NamedTuple):
-    """A tree to train on. Supervised training needs no credit."""
+    """A tree to train on. Supervised training needs no credit.
+
+    `token_advantage` is added to the credit's, for each token of the tree's buffer.
+    """
 
     tree: Tree
     credit: estimators.Credit | None = None
+    token_advantage: np.ndarray | None = None
 
 
 class MicroBatch(NamedTuple):
@@ -98,15 +104,11 @@ class Updater:
             config, replicas, options.micro_batch_tokens, options.rematerialize
         )
         forward = update.Forward(config, dtype, temperature, self.lengths.kept, replicas.chip)
-        weights, moments, frozen = specs = sharding.specs(shapes := self.state_shapes())
+        weights, moments, _ = specs = sharding.specs(shapes := self.state_shapes())
         totals = sharding.specs(jax.eval_shape(update.zero_totals, shapes.params))
         bind, build = functools.partial, replicas.compile
-        self._score = build(bind(update.target_logprobs, forward), (specs.policy, EACH), EACH)
-        self._score_reference = self._score
-        if specs.base:
-            self._score_reference = build(
-                bind(update.target_logprobs, forward), (frozen, EACH), EACH
-            )
+        self.scorer = Scorer(forward, replicas, self.lengths)
+        forward = dataclasses.replace(forward, entropy=bool(objective.entropy_weight))
         self._init_optimizer = build(update.init_optimizer, (weights,), moments)
         self._zero = build(update.zero_totals, (weights,), totals)
         self._accumulate = build(
@@ -117,7 +119,12 @@ class Updater:
         )
         decay, norm = options.weight_decay, options.max_grad_norm
         self.apply = build(
-            bind(update.apply, weight_decay=decay, max_grad_norm=norm),
+            bind(
+                update.apply,
+                weight_decay=decay,
+                max_grad_norm=norm,
+                critic_rate=objective.critic_learning_rate,
+            ),
             (weights, moments, totals, SAME),
             (weights, moments, SAME),
             donate=[0, 1],
@@ -126,50 +133,90 @@ class Updater:
     def start(self, params: Params, seed: int = 0) -> TrainState:
         """The state before any update, from weights on the host."""
         config, share = self.config, self._replicas.share
-        trained = share(lora.init_adapter(config, seed) if config.lora_rank else params)
+        trained = share(
+            (lora.init_adapter(config, seed) if config.lora_rank else params) | self._critic()
+        )
         reference = share(params) if config.lora_rank or self._objective.kl_weight else None
         return TrainState(trained, self._init_optimizer(trained), reference)
 
     def state_shapes(self) -> TrainState:
         config, whole = self.config, param_shapes(self.config)
-        trained = lora.adapter_shapes(config) if config.lora_rank else whole
+        trained = (lora.adapter_shapes(config) if config.lora_rank else whole) | jax.eval_shape(
+            self._critic
+        )
         reference = whole if config.lora_rank or self._objective.kl_weight else None
         return TrainState(trained, jax.eval_shape(update.init_optimizer, trained), reference)
 
     @jax.profiler.annotate_function
     def prepare(self, examples: Sequence[Example]) -> MiniBatch:
         """Weighs the tokens over the whole mini-batch, then cuts it into micro-batches."""
-        most_rows, width = self._shape
         # One spare row, which stays empty, is the one that `NO_ROW` indexes.
-        advantages, logprobs = np.zeros((2, most_rows + 1, width), np.float32)
-        mask, at = np.zeros(advantages.shape, bool), 0
+        shape, at = (self._shape[0] + 1, width := self._shape[1]), 0
+        advantages, logprobs, targets, starts = np.zeros((4, *shape), np.float32)
+        mask, clip_scale = np.zeros(shape, bool), np.ones(shape, np.float32)
         needed, skipped = list[Example](), list[Example]()
         for example in examples:
             (needed if self._moves_gradient(example) else skipped).append(example)
-        for tree, credit in needed + skipped:
+        for tree, credit, by_token in needed + skipped:
             rows = tree.rows(width)
             own = slice(at, at := at + len(rows.leaf))
-            mask[own], logprobs[own] = rows.mask, rows.logprobs
+            if self._objective.turns_once:
+                rows = rows._replace(mask=rows.mask & _in_first_row(rows.node))
+            mask[own], logprobs[own] = rows.mask, tree.logprobs[rows.place]
             if credit:
                 advantages[own] = estimators.token_advantages(credit, *rows[:3])
+            if by_token is not None:
+                advantages[own] += by_token[rows.place] * rows.mask
+            if credit and credit.clip_scale is not None:
+                clip_scale[own] = credit.clip_scale[rows.node]
+            if credit and credit.value_target is not None:
+                targets[own], starts[own] = credit.value_target[rows.node], _first_of_turn(rows)
         turn_ids, weights = jax.device_get(_weigh(mask, self._objective.aggregation))
-        table = RowInputs(advantages, turn_ids, weights, logprobs)
+        critic = (targets, starts / max(starts.sum(), 1)) if self._critic() else (None, None)
+        scale = (
+            clip_scale
+            if any(e.credit and e.credit.clip_scale is not None for e in examples)
+            else None
+        )
+        table = RowInputs(advantages, turn_ids, weights, scale, logprobs, *critic)
 
         trees, (budget, longest, _) = [example.tree for example in needed], self.lengths
-        groups, tokens = pack(
+        sequences, tokens = pack(
             trees, budget=budget, width=width, replicas=self._replicas.count, longest=longest
         )
         batches = [
-            MicroBatch(p, RowInputs(*(x[p.rows, : p.row_targets.shape[-1]] for x in table)))
-            for p in map(stack, groups)
+            MicroBatch(p, jax.tree.map(lambda x, p=p: x[p.rows, : p.row_targets.shape[-1]], table))
+            for p in map(stack, sequences)
         ]
         flat = sum(tree.path_length(leaf) for tree in trees for leaf in tree.leaves)
         trained = (turn_ids != UNTRAINED).sum(axis=1)
         unseen = trained[sum(len(tree.leaves) for tree in trees) :]
         return MiniBatch(batches, tokens, flat, int(trained.sum()), len(skipped), int(unseen.sum()))
 
+    def _critic(self) -> Params:
+        """A new value head, if there is to be one."""
+        zeros = np.zeros(self.config.hidden_size + 1, np.float32)
+        return {} if self._objective.critic_learning_rate is None else {update.VALUE_HEAD: zeros}
+
+    def _scaled_by_entropy(self, params: Params, batch: MiniBatch) -> MiniBatch:
+        """The statistics are the whole mini-batch's, under the current weights."""
+        entropies, masks = [], []
+        for packed, rows in batch.micro_batches:
+            own = hosts.fetch(self.scorer.packed(params, packed, entropy=True).entropy)
+            entropies.append(np.take_along_axis(own[:, None], packed.row_targets, 2).ravel())
+            masks.append((rows.turn_ids != UNTRAINED).ravel())
+        factors = groups.entropy_factors(np.concatenate(entropies), np.concatenate(masks))
+        parts = np.split(factors.astype(np.float32), np.cumsum([len(mask) for mask in masks])[:-1])
+        scaled = [
+            MicroBatch(
+                packed, rows._replace(advantages=rows.advantages * x.reshape(rows.advantages.shape))
+            )
+            for (packed, rows), x in zip(batch.micro_batches, parts, strict=True)
+        ]
+        return batch._replace(micro_batches=scaled)
+
     def _moves_gradient(self, example: Example) -> bool:
-        (tree, credit), objective = example, self._objective
+        (tree, credit, _), objective = example, self._objective
         if objective.kl_weight or not (objective.needs_advantage and credit):
             return True
         turns = [node for node in tree.paths if node != ROOT]
@@ -177,7 +224,7 @@ class Updater:
 
     def score(self, params: Params, batch: MiniBatch) -> list[jax.Array]:
         """Per micro-batch, the log-probabilities of its targets."""
-        return [self._score(params, micro.packed) for micro in batch.micro_batches]
+        return [self.scorer.packed(params, micro.packed).logprobs for micro in batch.micro_batches]
 
     def totals(
         self, state: TrainState, batch: MiniBatch, old: Sequence[jax.Array] | None = None
@@ -189,8 +236,8 @@ class Updater:
             baselines = Baselines(
                 old[i] if old else unused,
                 np.full(len(packed.tokens), not old),
-                self._score_reference(state.reference, packed)
-                if self._objective.kl_weight
+                self.scorer.packed(state.reference, packed).logprobs
+                if state.reference and self._objective.kl_weight
                 else unused,
             )
             totals = self._accumulate(state.params, state.base, totals, packed, rows, baselines)
@@ -206,12 +253,26 @@ class Updater:
         options, results = self._options, []
         rate = options.learning_rate * min(1, step / max(options.warmup_steps, 1))
         for batch, old in zip(batches, [None, *olds], strict=False):
+            if self._objective.entropy_scaling:
+                batch = self._scaled_by_entropy(state.policy, batch)
             totals = self.totals(state, batch, old)
             params, optimizer, result = self.apply(*state[:2], totals, np.float32(rate))
             del totals  # Frees the gradient before the next one is allocated.
             state = TrainState(params, optimizer, state.reference)
             results.append(jax.device_get(result))
         return state, {"learning_rate": rate} | _metrics(batches, results, step)
+
+
+def _in_first_row(node: np.ndarray) -> np.ndarray:
+    """[R, W] True in the first row that has each turn. A turn has the same columns in all."""
+    return ~np.array(
+        [(node[:row] == node[row]).any(axis=0) for row in range(len(node))], bool
+    ).reshape(node.shape)
+
+
+def _first_of_turn(rows: Rows) -> np.ndarray:
+    seen = np.maximum.accumulate(np.where(rows.mask, rows.node, 0), axis=1)
+    return np.diff(seen, axis=1, prepend=0) > 0
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -232,6 +293,7 @@ def _metrics(batches: Sequence[MiniBatch], results: Sequence[dict], step: int) -
         "loss": total("loss") / updates,
         "grad_norm": total("grad_norm") / updates,
         "kl": total("kl") / updates,
+        **({"value_loss": total("value_loss") / updates} if total("value_loss") else {}),
         "clip_fraction": total("clipped") / trained,
         "approx_kl": total("drift") / seen,
         "logprob_gap": total("gap") / seen,

@@ -23,6 +23,7 @@ class Packed(NamedTuple):
       targets: [L] the sampled tokens, then padding.
       sources: [L] the index whose hidden state predicts each target. A turn's first token is
         predicted from the end of its parent, so this is no simple shift.
+      places: [L] each target's index in the buffers of all the packed trees, laid end to end.
       num_targets: [] how many targets are real.
       rows: [R] each row's number among all rows of the packed trees, or `NO_ROW`.
       row_targets: [R, W] where in `targets` each of the row's sampled tokens is; 0 elsewhere.
@@ -33,6 +34,7 @@ class Packed(NamedTuple):
     subtree_end: np.ndarray
     targets: np.ndarray
     sources: np.ndarray
+    places: np.ndarray
     num_targets: np.ndarray
     rows: np.ndarray
     row_targets: np.ndarray
@@ -46,6 +48,7 @@ class _Piece:
     rows: dict[int, int] = dataclasses.field(default_factory=dict)  # Leaf to row number.
     nodes: list[int] = dataclasses.field(default_factory=list)
     size: int = 0
+    offset: int = 0  # Of the tree's buffer among all.
 
 
 def pack(
@@ -67,10 +70,11 @@ def pack(
       The micro-batches, and the number of real tokens in them.
     """
     first_rows = itertools.accumulate((len(tree.leaves) for tree in trees), initial=0)
+    offsets = itertools.accumulate((len(tree.tokens) for tree in trees), initial=0)
     longest = min(longest, sum(map(_size, trees)) // replicas)  # More would leave replicas idle.
     pieces = [
-        piece
-        for tree, row in zip(trees, first_rows, strict=False)
+        dataclasses.replace(piece, offset=offset)
+        for tree, row, offset in zip(trees, first_rows, offsets, strict=False)
         for piece in _shortest_cut(tree, row, budget, longest)
     ]
     sequences = _assign(pieces, budget, replicas)
@@ -153,7 +157,7 @@ def _assign(pieces: Sequence[_Piece], budget: int, replicas: int) -> list[list[_
 
 
 def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
-    tokens, positions = np.zeros((2, length), np.int32)
+    tokens, positions, stored = np.zeros((3, length), np.int32)
     sampled = np.zeros(length, bool)
     index = np.arange(length, dtype=np.int32)
     subtree_end, previous = index + 1, index - 1  # Padding sees only itself.
@@ -172,6 +176,7 @@ def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
             first = path_end[parent] if continues else 0
             tokens[span] = tree.tokens[start : start + count]
             sampled[span] = tree.sampled[start : start + count]
+            stored[span] = piece.offset + start + index[:count]
             positions[span] = index[first : first + count]
             if count and continues:
                 previous[at] = last_token[parent]
@@ -186,9 +191,11 @@ def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
             rows[row], row_tokens[row, : len(response)] = number, response
             row += 1
     trained = np.flatnonzero(sampled)
-    targets, sources, target_at = np.zeros((3, length), np.int32)
+    targets, sources, places, target_at = np.zeros((4, length), np.int32)
     targets[: len(trained)], sources[: len(trained)] = tokens[trained], previous[trained]
-    target_at[trained] = index[: len(trained)]
+    places[: len(trained)], target_at[trained] = stored[trained], index[: len(trained)]
     count = np.array(len(trained), np.int32)
     row_targets = target_at[row_tokens]
-    return Packed(tokens, positions, subtree_end, targets, sources, count, rows, row_targets)
+    return Packed(
+        tokens, positions, subtree_end, targets, sources, places, count, rows, row_targets
+    )

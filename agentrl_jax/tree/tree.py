@@ -1,14 +1,17 @@
 """A tree with its tokens, as the host builds and reads it."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from agentrl_jax.tree.turns import NO_PARENT, ROOT, Turns
+from agentrl_jax.tree.turns import NO_PARENT, NODE_DATA, ROOT, Turns
+
+_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 
 
 @dataclasses.dataclass
@@ -17,7 +20,7 @@ class Node:
 
     A turn owns its sampled tokens and the observation that answers them. So an observation is
     stored once, however many turns follow it. The root owns the prompt. A `fresh` turn starts with
-    a prompt of its own, and sees none of its ancestors' tokens.
+    a prompt of its own, and sees none of its ancestors' tokens. `data` has fields of `Turns`.
     """
 
     parent: int
@@ -25,8 +28,9 @@ class Node:
     sampled: list[bool] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     reward: float = 0.0
-    turn_reward: float = 0.0
     fresh: bool = False
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)
+    annotations: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def add_sampled(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         self.tokens += tokens
@@ -47,13 +51,13 @@ class Rows(NamedTuple):
       leaf: [R] the row's leaf.
       node: [R, W] the node that owns each token; the root in padding.
       mask: [R, W] True on sampled tokens.
-      logprobs: [R, W] the sampler's log-probabilities; 0 where the mask is False.
+      place: [R, W] each token's index in the tree's buffer; 0 in padding.
     """
 
     leaf: np.ndarray
     node: np.ndarray
     mask: np.ndarray
-    logprobs: np.ndarray
+    place: np.ndarray
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +66,7 @@ class Tree:
     """N node slots and a flat buffer of T tokens, in NumPy. A child's id exceeds its parent's.
 
     Attributes:
-      parent, entropy, reward, turn_reward: [N] as in `Turns`.
+      parent, entropy, reward, data, annotations: [N] arrays, as in `Turns`.
       fresh: [N] as in `Node`.
       start, length: [N] each node's span of the buffer.
       tokens: [T] ids, exactly as sampled or appended.
@@ -73,7 +77,8 @@ class Tree:
     parent: np.ndarray
     entropy: np.ndarray
     reward: np.ndarray
-    turn_reward: np.ndarray
+    data: dict[str, np.ndarray]
+    annotations: dict[str, np.ndarray]
     fresh: np.ndarray
     start: np.ndarray
     length: np.ndarray
@@ -86,13 +91,19 @@ class Tree:
         """Freezes `nodes`, keyed by id, into a tree of `slots` node slots."""
         parent = np.full(slots, NO_PARENT, np.int32)
         start, length = np.zeros((2, slots), np.int32)
-        entropy, reward, turn_reward = np.zeros((3, slots), np.float32)
+        entropy, reward = np.zeros((2, slots), np.float32)
+        data: Any = {name: np.zeros(slots, _TYPES[kind]) for name, kind in NODE_DATA.items()}
+        annotations: dict[str, np.ndarray] = {}
         whole, fresh = Node(NO_PARENT), np.zeros(slots, bool)
         for i, node in sorted(nodes.items()):
             parent[i], reward[i] = node.parent, node.reward
-            turn_reward[i], fresh[i] = node.turn_reward, node.fresh
+            fresh[i] = node.fresh
+            for name, value in (node.data | {"tokens": sum(node.sampled)}).items():
+                data[name][i] = value
+            for name, value in node.annotations.items():
+                annotations.setdefault(name, np.zeros(slots, np.float32))[i] = value
             start[i], length[i] = len(whole.tokens), len(node.tokens)
-            if count := sum(node.sampled):
+            if count := data["tokens"][i]:
                 entropy[i] = -sum(node.logprobs) / count
             elif i != ROOT:
                 entropy[i] = entropy[node.parent]
@@ -104,11 +115,29 @@ class Tree:
             np.array(whole.sampled, bool),
             np.array(whole.logprobs, np.float32),
         )
-        return cls(parent, entropy, reward, turn_reward, fresh, start, length, *buffer)
+        return cls(parent, entropy, reward, data, annotations, fresh, start, length, *buffer)
 
     @property
     def turns(self) -> Turns:
-        return Turns(self.parent, self.entropy, self.reward, self.turn_reward)  # type: ignore[arg-type]
+        own: Any = {"parent": self.parent, "entropy": self.entropy, "reward": self.reward}
+        return Turns(**own | self.data, annotations=self.annotations)
+
+    @property
+    def sampled_counts(self) -> np.ndarray:
+        return self.data["tokens"]
+
+    def nodes(self) -> dict[int, Node]:
+        """What `build` would make this tree of."""
+
+        def node(i: int) -> Node:
+            spans = (x[self.span(i)].tolist() for x in (self.tokens, self.sampled, self.logprobs))
+            data, notes = (
+                {k: x[i].item() for k, x in d.items()} for d in (self.data, self.annotations)
+            )
+            own = float(self.reward[i]), bool(self.fresh[i]), data, notes
+            return Node(int(self.parent[i]), *spans, *own)  # type: ignore[call-arg]
+
+        return {i: node(i) for i in self.paths}
 
     @functools.cached_property
     def paths(self) -> dict[int, tuple[int, ...]]:
@@ -141,17 +170,13 @@ class Tree:
         """Tokens from the start of the prompt to the end of `node`."""
         return int(sum(self.length[n] for n in self.paths[node]))
 
-    def fork_point(self, pick: int) -> int:
-        """The node that a branch continues from: a pick gets a sibling, the root a new chain."""
-        return max(int(self.parent[pick]), ROOT)
-
     def rows(self, width: int) -> Rows:
         shape = len(self.leaves), width
         rows = Rows(
             np.array(self.leaves, np.int32),
             np.full(shape, ROOT, np.int32),
             np.zeros(shape, bool),
-            np.zeros(shape, np.float32),
+            np.zeros(shape, np.int32),
         )
         for row, leaf in enumerate(self.leaves):
             at = 0
@@ -159,7 +184,7 @@ class Tree:
                 start, count = int(self.start[node]), min(int(self.length[node]), width - at)
                 rows.node[row, at : at + count] = node
                 rows.mask[row, at : at + count] = self.sampled[start : start + count]
-                rows.logprobs[row, at : at + count] = self.logprobs[start : start + count]
+                rows.place[row, at : at + count] = np.arange(start, start + count)
                 at += count
         return rows
 
@@ -181,5 +206,37 @@ class Tree:
         source = np.full(count, ROOT)
         source[:copies] = tree.leaves[-1:] * copies
         index = np.concatenate([np.arange(len(tree.parent)), source])
-        per_node = ("parent", "entropy", "reward", "turn_reward", "fresh", "start", "length")
-        return dataclasses.replace(tree, **{name: getattr(tree, name)[index] for name in per_node})
+        per_node = (
+            "parent",
+            "entropy",
+            "reward",
+            "data",
+            "annotations",
+            "fresh",
+            "start",
+            "length",
+        )
+        arrays = {name: getattr(tree, name) for name in per_node}
+        return dataclasses.replace(tree, **jax.tree.map(lambda x: x[index], arrays))
+
+    def thin(self, count: int, rng: np.random.Generator) -> "Tree":
+        """Keeps up to `count` random leaves of each origin."""
+        by_origin = collections.defaultdict(list)
+        for leaf in rng.permutation(self.leaves).tolist():
+            by_origin[self.data["origin"][leaf]].append(leaf)
+        return self.keep([leaf for leaves in by_origin.values() for leaf in leaves[:count]])
+
+
+def fork_point(parent: int) -> int:
+    """Where a pick with this parent is continued: it gets a sibling, and the root a new chain."""
+    return max(parent, ROOT)
+
+
+def stack_turns(trees: Sequence[Turns], count: int) -> Turns:
+    """[count, N] arrays with the annotations of all, padded with trees that have no turn."""
+    blank = dict.fromkeys(
+        {name for tree in trees for name in tree.annotations}, np.zeros_like(trees[0].reward)
+    )
+    filled = [dataclasses.replace(tree, annotations=blank | tree.annotations) for tree in trees]
+    empty = dataclasses.replace(filled[0], parent=0 * trees[0].parent + NO_PARENT)
+    return jax.tree.map(lambda *x: np.stack(x), *filled, *[empty] * (count - len(trees)))

@@ -1,13 +1,14 @@
 """The shape of a tree of turns: all that branching and credit need to see."""
 
 import dataclasses
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
 ROOT = 0
-NO_PARENT = -1
+NO_PARENT = NO_PICK = -1
 
 
 @jax.tree_util.register_dataclass
@@ -22,24 +23,57 @@ class Turns:
       parent: [N] int. `NO_PARENT` (−1) at the root and in unused slots.
       entropy: [N] float. Mean of −log π over the turn's sampled tokens; 0 at the root.
       reward: [N] float. The episode's reward, read at leaves only.
-      turn_reward: [N] float. What a world paid for the turn itself; by default, `reward` includes
-        it. None stands for zeros.
+      turn_reward: [N] float. What a world paid for the turn; by default, `reward` includes it.
+      tokens: [N] int. How many the turn sampled.
+      called: [N] bool. Whether it called a tool.
+      invalid: [N] bool. Whether its call was invalid, or it ended a malformed episode.
+      ended: [N] bool. Whether an episode ended, and was scored, here. A retry may follow.
+      state: [N] int. Equal for turns that saw the same observation, or the same annotated "state".
+      path: [N] int. The number of the chain or branch that sampled it, from 0.
+      round: [N] int. The round of branching that began that path; 0 for the first chains.
+      origin: [N] int. The first path among those that it was branched from.
+      head_entropy: [N] float. Σ −p·ln p/ln V over the ten likeliest tokens and the sampled one, at
+        its first 20 positions. Only `adaptive` branching measures it.
+      signal: [N] float. From the method's scoring pass, for credit only.
+      annotations: [N] floats by name, from the environment's `annotate`; 0 where one is missing.
+
+    In a tree made by hand, any field after `reward` may be left out.
     """
 
     parent: jax.Array
     entropy: jax.Array
     reward: jax.Array
-    turn_reward: jax.Array | None = None
+    turn_reward: Any = None
+    tokens: Any = None
+    called: Any = None
+    invalid: Any = None
+    ended: Any = None
+    state: Any = None
+    path: Any = None
+    round: Any = None
+    origin: Any = None
+    head_entropy: Any = None
+    signal: Any = None
+    annotations: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+# The types of the optional fields.
+NODE_DATA = {
+    **dict.fromkeys(("turn_reward", "head_entropy", "signal"), float),
+    **dict.fromkeys(("tokens", "state", "path", "round", "origin"), int),
+    **dict.fromkeys(("called", "invalid", "ended"), bool),
+}
 
 
 def checked(turns: Turns) -> Turns:
-    """`turns` as JAX arrays, after checking shapes and types."""
-    paid = jnp.zeros(len(turns.parent)) if turns.turn_reward is None else turns.turn_reward
-    arrays = [jnp.asarray(x) for x in (turns.parent, turns.entropy, turns.reward, paid)]
-    chex.assert_rank(arrays[0], 1)
-    chex.assert_equal_shape(arrays)
-    chex.assert_type(arrays, [int, float, float, float])
-    return Turns(*arrays)
+    """`turns` as JAX arrays, after checking shapes and types. Missing fields are zeros."""
+    turns = jax.tree.map(jnp.asarray, turns, is_leaf=lambda x: isinstance(x, list))
+    chex.assert_rank(turns.parent, 1)
+    chex.assert_equal_shape(jax.tree.leaves(turns))
+    chex.assert_type([turns.parent, turns.entropy, turns.reward], [int, float, float])
+    missing = {name: kind for name, kind in NODE_DATA.items() if getattr(turns, name) is None}
+    zeros: Any = {name: jnp.zeros(len(turns.parent), kind) for name, kind in missing.items()}
+    return dataclasses.replace(turns, **zeros)
 
 
 def child_counts(parent: jax.Array) -> jax.Array:

@@ -10,12 +10,17 @@ import pytest
 def pytest_generate_tests(metafunc):
     folder, kind = metafunc.config.getoption("--vectors"), metafunc.function.__name__[5:]
     files = [json.loads(path.read_bytes()) | {"stem": path.stem} for path in folder.glob("*.json")]
-    kinds = [file.get("about", {}).get("kind", file["stem"]) for file in files]
+    kinds = [
+        file.get("about", {}).get("kind", file.get("about", {}).get("method", file["stem"]))
+        for file in files
+    ]
     if not any(hasattr(metafunc.module, f"test_{name}") for name in kinds):
         raise pytest.UsageError(f"--vectors={folder} holds no vectors of a known kind.")
     own = (file for file, name in zip(files, kinds, strict=True) if name == kind)
     cases = [case for file in sorted(own, key=lambda file: file["stem"]) for case in file["cases"]]
-    metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+    metafunc.parametrize(
+        "case", cases, ids=[case.get("name", str(i)) for i, case in enumerate(cases)]
+    )
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -9,8 +9,9 @@ import pytest
 
 from agentrl_jax import estimators
 from agentrl_jax.envs.reward import has_format, score_response
+from agentrl_jax.estimators import groups
 from agentrl_jax.text.answer_formats import paper_answer
-from agentrl_jax.tree.tree import Node, Tree
+from agentrl_jax.tree.tree import Node, Tree, fork_point
 
 
 def turns_of(given):
@@ -61,20 +62,22 @@ def test_expansion(case, close):
     choose = functools.partial(estimators.entropy_branching, count=given["k"], penalty=penalty)
     chosen = jax.jit(choose)(turns).tolist()
     assert chosen == expected["chosen"]
-    forks = [tree.fork_point(pick) for pick in chosen]
+    forks = [fork_point(tree.parent[pick]) for pick in chosen]
     assert forks == expected["branch_parent"]
     assert [tree.path_length(fork) for fork in forks] == expected["branch_prefix_tokens"]
     assert [len(tree.paths[fork]) - 1 for fork in forks] == expected["branch_calls_used"]
 
 
-def check_loss(loss, case, close, *settings):
+def check_loss(loss, case, close, *settings, factors=1):
     given, expected = case["input"], case["expected"]
     names = "new_logprobs", "old_logprobs", "advantages", "mask"
 
     def total(new, old, advantages, mask):
         weights = estimators.token_weights(mask, given.get("aggregation", "seq-mean-token-mean"))
         options = {name: given[name] for name in ("clip_low", "clip_high", *settings)}
-        out = loss(new, old, advantages, estimators.turn_ids_from_mask(mask), weights, **options)
+        out = loss(
+            new, old, advantages * factors, estimators.turn_ids_from_mask(mask), weights, **options
+        )
         return out.loss, out
 
     grad, out = jax.jit(jax.grad(total, has_aux=True))(*(np.array(given[n], float) for n in names))
@@ -90,6 +93,19 @@ def test_turn_loss(case, close):
 
 def test_ppo_loss(case, close):
     check_loss(estimators.ppo_loss, case, close, "dual_clip")
+
+
+def test_gspo_loss(case, close):
+    check_loss(estimators.sequence_loss, case, close)
+
+
+def test_aepo_loss(case, close):
+    given = case["input"]
+    factors = groups.entropy_factors(
+        np.array(given["token_entropy"]), np.array(given["mask"], bool)
+    )
+    loss = functools.partial(estimators.ppo_loss, keep_gradient=given["balanced_clip"])
+    check_loss(loss, case, close, "dual_clip", factors=factors if given["entropy_advantage"] else 1)
 
 
 def test_grpo_advantage(case, close):

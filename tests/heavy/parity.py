@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from agentrl_jax.bench.workloads import FixedRules, Workload
-from agentrl_jax.methods.method import MethodOptions
+from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.models import decoder
 from agentrl_jax.models.tree_attention import tree_attention
 from agentrl_jax.training import update
@@ -116,7 +116,7 @@ def assert_tree_matches(model, folder, scratch, version=5, tolerance=1e-4, **req
     ((packed,),), _ = pack([tree], budget=1280, width=48)
     forward = update.Forward(config, "float32", 1.0, 2**20)
     by_target = np.asarray(
-        jax.jit(update.target_logprobs, static_argnums=0)(forward, params, packed)
+        jax.jit(update.target_logprobs, static_argnums=0)(forward, params, packed).logprobs
     )
     for row, targets in zip(packed.rows[: len(paths)], packed.row_targets, strict=False):
         sampled, own = (

@@ -14,6 +14,7 @@ from typing import Any
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.tools import tool
 
 POOLS = {
@@ -66,6 +67,9 @@ def lookup() -> Environment:
         system_prompt="",
         generate=lookup_task,
         demonstrate=demonstrate,
+        annotate=annotate,
+        hint=lambda task: " ".join(task.columns["chain"]),
+        feedback=lambda task, episode: f"not {episode.answer or ''} {task.question}",
     )
 
 
@@ -75,6 +79,21 @@ def search(task: Task, query: str) -> str:
     if query not in NAMES:
         return "unknown"
     return " ".join(f"{relation} {value}" for relation, value in facts(task, query).items())
+
+
+def annotate(task: Task, episode: Episode) -> dict[str, Any]:
+    """A turn scores 1 for the search that is due, or for the right answer once none is."""
+    chain, turns = (task.columns or _typed(task.question))["chain"], episode.texts("assistant")
+    queries = [text.partition("<search>")[2].partition("</search>")[0].strip() for text in turns]
+    hops = 0
+    for query in queries[:-1]:
+        hops += hops < len(chain) - 1 and query == chain[hops]
+    if hops == len(chain) - 1:
+        return {"score": episode.answer == chain[-1], "state": (hops, queries[-1])}
+    return {
+        "score": queries[-1] == chain[hops],
+        "state": (hops + (queries[-1] == chain[hops]), queries[-1]),
+    }
 
 
 def demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:

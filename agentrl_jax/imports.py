@@ -12,6 +12,8 @@ from typing import Any
 
 from agentrl_jax.errors import UsageError, blamed
 
+FILE_PREFIX = "agentrl_file_"  # Of the names of modules that were loaded from files.
+
 
 def load(reference: str, flag: str) -> Any:
     """What `package.module:name` or `file.py:name` names. The working folder is importable."""
@@ -43,7 +45,7 @@ def _module(name: str) -> ModuleType:
 def _file(path: Path) -> ModuleType:
     """A file is run once, however many flags name it. It can import its neighbours."""
     path = path.resolve(strict=True)
-    name = f"agentrl_file_{path.stem}_{zlib.crc32(bytes(path)):08x}"
+    name = f"{FILE_PREFIX}{path.stem}_{zlib.crc32(bytes(path)):08x}"
     if name not in sys.modules:
         sys.path.append(str(path.parent))
         spec = importlib.util.spec_from_file_location(name, path)
