@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving
+.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -38,7 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	shellcheck -x .ci/run tpu_scripts/*.sh
 
-test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving plan
+test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods plan
 
 # One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -51,6 +51,10 @@ test-parity: $(VENV)/.dev .venv-torch/.installed
 # Exports in transformers 4 and 5, PEFT and llama.cpp. It needs micromamba.
 test-serving: $(VENV)/.dev .venv-torch/.installed .venv-torch4/.installed .venv-llama/.installed
 	$(BIN)/pytest -q -rP --show-capture=stdout tests/heavy/test_exports.py tests/heavy/test_llama_cpp.py
+
+# Each preset's mechanism, and presets on a mesh and across a resume.
+test-methods: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 tests/heavy/test_methods.py
 
 # The quick start outside the checkout, from a wheel and from a git URL.
 test-install: $(VENV)/.dev

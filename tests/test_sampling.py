@@ -15,7 +15,7 @@ def draws(logits, count=1, **settings):
 def test_sampler_and_trainer_apply_the_temperature_alike():
     tokens, logprobs = draws([2, 0], temperature=0.5)
     hidden, weights = np.ones((1, 1), np.float32), np.float32([[2], [0]])
-    trained = token_logprobs(hidden, weights, tokens, 1, dtype="float32", temperature=0.5)
+    trained, _ = token_logprobs(hidden, weights, tokens, 1, dtype="float32", temperature=0.5)
     assert tokens[0] == 0
     assert [logprobs[0], trained[0]] == pytest.approx([-0.01815] * 2, abs=1e-5)
 

@@ -167,7 +167,7 @@ def applied(params, gradients, rate, weight_decay=0.0):
     step = jax.jit(functools.partial(update.apply, weight_decay=weight_decay, max_grad_norm=1.0))
     optimizer = update.init_optimizer(params)
     for gradient in gradients:
-        params, optimizer, _ = step(params, optimizer, update.Totals(gradient, *[0.0] * 5), rate)
+        params, optimizer, _ = step(params, optimizer, update.Totals(gradient, *[0.0] * 6), rate)
     return params
 
 

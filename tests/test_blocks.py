@@ -1,0 +1,284 @@
+"""The building blocks that have no vectors, on cases worked by hand."""
+
+import functools
+import math
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from agentrl_jax import estimators, testing
+from agentrl_jax.cli import train
+from agentrl_jax.envs.builtin.lookup import lookup
+from agentrl_jax.estimators import expansion, groups, signal_credit, turn_credit
+from agentrl_jax.methods.options import ScheduleOptions
+from agentrl_jax.methods.presets import PRESETS
+from agentrl_jax.rollout.sampling import Sampling, top_entropy
+from agentrl_jax.training import signals, stages
+from agentrl_jax.training.activations import Lengths
+from agentrl_jax.training.scoring import Scorer
+from agentrl_jax.training.update import Forward
+from agentrl_jax.training.updater import _in_first_row
+from experiments.presets import early_bird
+from tests import reference, toys
+from tests.commands import SMALL, agentrl, refusal
+
+close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+HALF = math.sqrt(0.5)  # The z-score of either of two values, by the sample deviation.
+# Turn 1 has the leaves 2 and 3, and turn 4 the leaf 5.
+PARENT, REWARD = [-1, 0, 1, 1, 0, 4], [0, 0, 1, 0, 0, 0]
+
+
+def turns(parent=PARENT, reward=REWARD, **fields):
+    arrays = jax.tree.map(np.array, fields, is_leaf=lambda x: isinstance(x, list))
+    return estimators.Turns(
+        np.array(parent), np.zeros(len(parent)), np.array(reward, float), **arrays
+    )
+
+
+def advantage(function, *arguments, **fields):
+    return jax.jit(function)(turns(*arguments, **fields)).turn_advantage[1:]
+
+
+def test_a_shared_turn_gets_the_mean_return_of_its_rows():
+    own = turns(reward=[0, 0, 3, 1, 0, 0], turn_reward=[0.0, 1, 0, 0, 0, 0])
+    close(
+        jax.jit(lambda t: estimators.discounted_sum(t, estimators.step_rewards(t), 0.5))(own),
+        [0, 1.5, 2, 0, 0, 0],
+    )
+
+
+def test_gagpo_values_states_by_their_mean_return():
+    # V is 1/3 at first and 1/2 after turn 1, so with λ = 0 the errors are those below.
+    errors, visits = np.array([1 / 6, 1 / 2, -1 / 2, -1 / 3, 0]), [2, 1, 1, 1, 1]
+    credit = functools.partial(turn_credit.state_value_credit, gamma=1.0, lam=0.0)
+    close(
+        advantage(credit, state=[0, 7, 8, 8, 7, 9]),
+        errors / np.sqrt(np.average(errors**2, weights=visits)),
+    )
+
+
+def test_gtpo_charges_a_first_turn_without_a_call_and_pays_for_likeness():
+    returns = np.array([0.9, 1, -0.1])
+    got = advantage(
+        turn_credit.return_credit, [-1, 0, 1, 0], [0, 0, 1, 0], called=[False, True, False, False]
+    )
+    close(got, (returns - returns.mean()) / returns.std(ddof=1))
+    close(
+        groups.likeness_rewards([1, 1, 0], ["a", "b", "a c"], groups.word_cosine, 0.5),
+        [1, 1, 0.5 * HALF / 2],
+    )
+    assert groups.likeness_rewards([0], ["a"], groups.word_cosine, 0.5) == [0]
+
+
+def test_tl_grpo_compares_siblings_by_their_own_scores():
+    close(
+        advantage(turn_credit.sibling_credit, annotations={"score": [0.0, 0, 1, 5, 1, 9]}),
+        [-HALF, -HALF, HALF, HALF, 0],
+    )
+
+
+def test_murphy_credits_an_attempt_with_its_best_retry():
+    # The attempt of turns 1 and 2 fails, and is retried by 3 and by 4. The attempt 5 fails too.
+    got = advantage(
+        turn_credit.attempt_credit,
+        [-1, 0, 1, 2, 2, 0],
+        [0, 0, 0, 1, 0, 0],
+        ended=[False, False, *[True] * 4],
+    )
+    close(got, [HALF, HALF, HALF, -HALF, -HALF])
+
+
+def test_infopo_gives_half_its_weight_when_outcomes_tie():
+    # Per token the gains are 1, 1 and 3: z-scores of −1/√3 and 2/√3.
+    fields = {"signal": [0.0, 2, 0, 3, 0], "tokens": [0, 2, 1, 1, 1]}
+    got = advantage(signal_credit.information_credit, [-1, 0, 1, 0, 3], [0] * 5, **fields)
+    close(got, 0.1 * 0.5 * np.array([-1, 0, 2, 0]) / math.sqrt(3))
+
+
+def test_turn_means_rows_of_first_sight_and_schedules():
+    close(
+        estimators.token_weights(np.array([[1, 1, 0, 1], [1, 0, 0, 0]]), "turn-mean") * 6,
+        [[1, 1, 0, 2], [2, 0, 0, 0]],
+    )
+    assert _in_first_row(np.array([[1, 2], [1, 3], [4, 4]])).tolist() == [[1, 1], [0, 1], [1, 1]]
+    assert [groups.turn_cap([5, 8], 2, step) for step in range(1, 6)] == [5, 5, 8, 8, 8]
+    assert [groups.length_penalty(n, 100, 20) for n in (10, 80, 90, 100)] == [0, 0, -0.5, -1]
+
+
+def test_the_corridor_compares_each_depth_with_its_own_past():
+    tree = toys.random_tree(np.random.default_rng(1), 2)
+    entropy, options = np.full(len(tree.tokens), 3.0), ScheduleOptions()
+    assert stages.corridor([tree], [entropy], [], options, 1) == (0, [[3, 1]])
+    assert stages.corridor([tree], [entropy], [[2, 2]], options, 1) == (1, [[5, 3]])
+    assert stages.corridor([tree], [entropy], [[2, 2]], options, 2)[0] == 0
+
+
+def picks(function, own, keys=1, **options):
+    keys, count = jax.random.split(jax.random.key(0), keys), options.pop("count", 4)
+    return np.asarray(
+        jax.jit(jax.vmap(lambda key: function(own, key, count=count, **options)))(keys)
+    )
+
+
+def test_tree_grpo_tl_grpo_and_murphy_pick_their_turns():
+    drawn = picks(expansion.subtree_branching, turns(origin=[0, 0, 0, 0, 1, 1]), 50, chains=2)
+    assert (set(drawn[:, ::2].flat), set(drawn[:, 1::2].flat)) == ({1, 2}, {4, 5})
+    assert picks(
+        expansion.every_turn_branching, turns([-1, 0, 1], [0] * 3), count=6, each=2
+    ).tolist() == [[1, 1, 2, 2, -1, -1]]
+    assert picks(expansion.failure_branching, turns(ended=[True] * 6), each=2).tolist() == [
+        [3, 3, 5, 5]
+    ]
+
+
+def test_arpo_copies_a_live_path_by_its_rise_in_entropy():
+    def chain(h):
+        return turns([-1, 0, 1, 2], [0] * 4, head_entropy=[0.0, 1, h, 1])
+
+    def first_pick(own, round, budget=9, **options):
+        return picks(
+            expansion.adaptive_branching, own, 2000, round=round, budget=budget, **options
+        )[:, 0]
+
+    assert np.mean(first_pick(chain(2), 1) == 2) == pytest.approx(0.5, abs=0.03)
+    assert np.mean(first_pick(chain(2), 2) == 3) == pytest.approx(0.7, abs=0.03)
+    assert set(first_pick(chain(2), 3)) == {0} and set(first_pick(chain(2), 1, budget=1)) == {-1}
+    # A path was added in round 1, so the chance is that of (u + 0.2)·0.5 ≥ 0.5.
+    added = turns(
+        [-1, 0, 1, 2, 1],
+        [0] * 5,
+        head_entropy=[0.0, 1, 2, 1, 1],
+        path=[0, 0, 0, 0, 1],
+        round=[0, 0, 0, 0, 1],
+    )
+    assert np.mean(first_pick(added, 2, damping=0.5) == 3) == pytest.approx(0.2, abs=0.03)
+    # ⌊8·σ((1 − 3)/2)⌋ + 1 = 3 chains.
+    split = picks(expansion.adaptive_branching, chain(7), round=1, budget=8, split_budget=True)
+    assert split.tolist() == [[0, 0, -1, -1]]
+
+
+def test_head_entropy_counts_ten_tokens_and_the_sampled_one():
+    close(top_entropy(np.zeros((2, 20)), np.array([0, 19]), Sampling()), [10 / 20, 11 / 20])
+
+
+@pytest.fixture(scope="module")
+def scoring():
+    """A tree, the function that scores trees, and the plain mean log-probability of a continuation."""
+    params, tree = toys.random_params(), toys.random_tree(np.random.default_rng(3), 7)
+    scorer = Scorer(
+        Forward(toys.CONFIG, "float32", 1.0, 999), toys.replicas(), Lengths(1024, 1024, 999)
+    )
+
+    def score(trees):
+        sizes.append(sum(len(own.tokens) for own in trees))
+        return scorer.trees(params, trees)
+
+    def mean(context, tokens):
+        return reference.logprobs(toys.CONFIG, params, np.array([*context, *tokens]))[
+            len(context) :
+        ].mean()
+
+    sizes = []
+    return tree, score, mean, sizes
+
+
+def test_the_gold_answer_after_every_turn_costs_only_its_own_tokens(scoring):
+    (tree, score, mean, sizes), encode = scoring, toys.chat().tokenizer.encode
+    (gains,) = signals.answer_gains(score, toys.rules(), [toys.task()], [tree], of_logs=True)
+    lead, inner = encode("<think></think><answer>\\boxed{"), set(tree.paths) - set(tree.leaves)
+    after = {node: mean([*toys.path(tree, node), *lead], encode("gold")) for node in inner}
+    close(gains, [after[n] - after[tree.parent[n]] if n in inner - {0} else 0 for n in range(7)])
+    assert len(inner) > 2 and sizes[-1] == sum(tree.length[n] + len(lead) + 4 for n in inner)
+
+
+def test_an_observations_gain_and_a_hints_evidence(scoring):
+    (tree, score, mean, _), rules = scoring, toys.rules(toys.toy_env(hint=lambda task: "psst"))
+    said = {n: tree.tokens[tree.span(n)][tree.sampled[tree.span(n)]] for n in tree.paths}
+    (gains,), (evidence,) = (
+        signals.observation_gains(score, rules, [tree]),
+        signals.hint_evidence(score, rules, [toys.task()], [tree]),
+    )
+    prompt = toys.chat().prompt([{"role": "user", "content": "psst\n\nq"}])
+    for node in list(tree.paths)[1:]:
+        seen, hidden = toys.path(tree, node), tree.length[node] - len(said[node])
+        blind = [
+            *seen[: len(seen) - hidden],
+            *toys.chat().tokenizer.encode("No information")[:hidden],
+        ]
+        later = [
+            mean(seen, said[n]) - mean(blind, said[n]) for n in np.flatnonzero(tree.parent == node)
+        ]
+        close(gains[node], np.mean(later or [0]))
+        hinted = mean([*prompt, *toys.path(tree, tree.parent[node])[tree.length[0] :]], said[node])
+        close(
+            evidence[node],
+            hinted * len(said[node]) - tree.logprobs[tree.span(node)].sum(),
+            atol=1e-3,
+        )
+
+
+def test_lookup_scores_the_move_that_is_due():
+    task = (env := lookup()).generate("eval/1")
+    chain, rules, scores = task.columns["chain"], toys.roomy(env), []
+    state, right = rules.start(task)[0], f"<answer>\\boxed{{{chain[-1]}}}</answer>{toys.END}"
+    assert rules.notes(state, toys.play(rules, right, state=state).state).annotations == {
+        "score": 0
+    }
+    for turn in (*(f"<search>{name}</search>" for name in ("nobody", *chain[:-1])), right):
+        before, state = state, toys.play(rules, turn, state=state).state
+        scores.append(rules.notes(before, state).annotations["score"])
+    assert scores == [0, *[1] * len(chain)]
+
+
+def test_a_method_of_ones_own_is_checked_recorded_and_resumed(warm, tmp_path):
+    testing.check_credit(early_bird.credit)
+    method = f"{early_bird.__file__}:METHOD"
+    first = agentrl("train", model=warm, run_dir=tmp_path, method=method, steps=1, **SMALL)
+    recorded = (tmp_path / "config.flags").read_text().split("\n")
+    assert {
+        f"--credit={early_bird.__file__}:credit",
+        '--credit_args={"decay": 0.9}',
+        "--loss=ppo",
+    } < {*recorded}
+    assert first["advantage_size"] > 0 and agentrl("train", run_dir=tmp_path, steps=2)["step"] == 2
+
+
+def test_every_preset_builds_and_is_listed_and_documented():
+    page = (Path(__file__).parents[1] / "docs/methods.md").read_text()
+    assert agentrl("methods")["methods"] == list(PRESETS) and len(PRESETS) == 31
+    for name, flags in PRESETS.items():
+        assert train.read_settings(train.FLAGS.defaults | flags) and f"\n| `{name}` |" in page
+        assert flags.keys() <= train.FLAGS.defaults.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--method=igpo --signal=hint", "cannot read --signal=hint"),
+        ("--signal=hint", "Nothing reads"),
+        ("--method=infopo --clip_beta=0.3", "needs a gain"),
+        ("--method=tl_grpo --credit=grpo", "earn no reward"),
+        ("--method=murphy --credit=grpo", "Only --credit=attempt"),
+        ("--replay=2", "whole chains"),
+        ("--gamma=0.9", "no use for --gamma"),
+        ("--method=scaling_inter --max_turns=4", "passes --max_turns"),
+        ("--method=starpo_s --prompts_per_step=3", "keeps none"),
+        ("--method=dapo --max_response_tokens=99", "--length_buffer below"),
+        ("--method=opd", "--teacher=MODEL"),
+        ("--method=igpo --env=sokoban", "tasks with answers"),
+        ("--method=igpo --rebuild_context", "rebuilt each turn"),
+        ("--method=agentopsd --env=sokoban", "`hint`"),
+        ("--method=murphy --env=sokoban", "`feedback`"),
+        ("--credit=tre", "--credit=tre: use tree"),
+        ("--method=os:sep", "dictionary of flags"),
+        ('--credit=experiments.presets.early_bird:credit --credit_args={"dcay":1}', "'dcay'"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_at_the_start(
+    arguments, message, toy_folder, tmp_path, capsys
+):
+    flags = f"--model={toy_folder}", f"--run_dir={tmp_path / 'run'}", "--env=lookup"
+    assert message in refusal(capsys, "train", *flags, *arguments.split())
+    assert not (tmp_path / "run").exists()
