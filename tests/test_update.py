@@ -199,17 +199,21 @@ def test_a_nan_gradient_changes_nothing_and_is_counted(caplog):
     assert metrics["skipped_updates"] == 1 and "Step 2 skipped 1 update" in caplog.text
 
 
-def test_chunked_logprobs_match_plain_ones_with_their_gradients():
+def test_chunked_logprobs_and_entropies_match_plain_ones_with_their_gradients():
     rng = np.random.default_rng(0)
     hidden, weights, scale = (rng.normal(size=s).astype("float32") for s in ((50, 8), (30, 8), 50))
     targets, real = rng.integers(30, size=50), np.arange(50) < 37
 
     def chunked(h, w):
-        return scale @ token_logprobs(h, w, targets, 37, dtype="float32", temperature=0.7, chunk=16)
+        options = {"dtype": "float32", "temperature": 0.7, "chunk": 16, "entropy": True}
+        logprobs, entropy = token_logprobs(h, w, targets, 37, **options)
+        return scale @ (logprobs + 2 * entropy)
 
     def plain(h, w):
         table = jax.nn.log_softmax(jnp.dot(h, w.T, precision="highest") / 0.7)
-        return (scale * real) @ table[np.arange(50), targets]
+        return (scale * real) @ (
+            table[np.arange(50), targets] - 2 * (jnp.exp(table) * table).sum(1)
+        )
 
     got, wanted = (
         jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, weights) for f in (chunked, plain)
