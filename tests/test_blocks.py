@@ -19,7 +19,8 @@ from agentrl_jax.training import signals, stages
 from agentrl_jax.training.activations import Lengths
 from agentrl_jax.training.scoring import Scorer
 from agentrl_jax.training.update import Forward
-from agentrl_jax.training.updater import _in_first_row
+from agentrl_jax.training.updater import _in_first_row, _on_turns
+from agentrl_jax.tree.tree import Node, Tree
 from experiments.presets import early_bird
 from tests import reference, toys
 from tests.commands import SMALL, agentrl, refusal
@@ -282,3 +283,22 @@ def test_what_makes_no_sense_is_refused_at_the_start(
     flags = f"--model={toy_folder}", f"--run_dir={tmp_path / 'run'}", "--env=lookup"
     assert message in refusal(capsys, "train", *flags, *arguments.split())
     assert not (tmp_path / "run").exists()
+
+
+def test_a_replaced_block_takes_none_of_the_presets_settings():
+    assert train.preset({"method": "gigpo"})["invalid_cost"] == 0.1
+    assert "invalid_cost" not in train.preset({"method": "gigpo", "credit": "state_value"})
+
+
+def test_a_turn_that_is_trained_once_gets_the_mean_of_its_rows():
+    tree = Tree.build({i: Node(parent) for i, parent in enumerate(PARENT)}, 6)
+    credit = _on_turns(tree, estimators.Credit(*np.zeros((2, 6)), np.array([0, 0, 3, -1, 0, 5])))
+    close(credit.turn_advantage[1:], [1, 3, -1, 5, 5])
+
+
+def test_the_placeholder_keeps_the_observations_frame_and_length():
+    rules = toys.roomy(toys.toy_env(lambda query: "y" * 25, "json"))
+    (node := Node(0)).add_sampled(toys.ids(toys.END), [0.0])
+    node.add_given(rules.dialogue.protocol.results(["y" * 25], closed=True))
+    blind = toys.text(signals._blinded(node, rules))
+    assert blind == toys.text(node.tokens).replace("y" * 25, "No information found.....")

@@ -110,7 +110,9 @@ def test_every_sokoban_board_is_solved_by_its_demonstration(settings):
 def test_a_gym_world_plays_as_gymnasium_does():
     world, twin = GymWorld(gymnasium.make("Taxi-v4")), gymnasium.make("Taxi-v4")
     assert world.reset(Task(""), 5) == str(twin.reset(seed=5)[0])
-    assert world.step("6") == Step("That is no action. Takes one action: 0, 1, 2, 3, 4, 5.", -1)
+    assert world.step("6") == Step(
+        "That is no action. Takes one action: 0, 1, 2, 3, 4, 5.", -1, invalid=True
+    )
     for action in (0, 2, 4, 1):
         observation, reward, *_ = twin.step(action)
         assert world.step(str(action)) == Step(str(observation), reward)

@@ -62,6 +62,16 @@ def test_every_prediction_is_in_the_file(warm, tmp_path, capsys, monkeypatch):
     assert "holds something else" in refusal(capsys, "eval", temperature=1, **flags)
 
 
+HALTS_ONCE = """
+from agentrl_jax.errors import Halt
+
+faults = [Halt("Down.")]
+
+def reward(task, episode):
+    if faults and task.columns["world"].startswith("eval"):
+        raise faults.pop()
+    return 7
+"""
 REWARD = """
 steps = iter([1, 3, 2, 0, 1])
 
@@ -83,3 +93,17 @@ def test_the_best_step_is_kept_across_a_resume_and_can_be_exported(warm, tmp_pat
         chex.assert_trees_all_equal(weights(output), second)
     assert "[2, 5]" in refusal(capsys, "eval", model=run.path, step=3)
     assert "has the score 'rewad'" in refusal(capsys, "eval", model=run.path, best="rewad")
+
+
+def test_an_evaluation_that_was_cut_short_is_made_on_resuming(warm, tmp_path, capsys):
+    (tmp_path / "once.py").write_text(HALTS_ONCE)
+    flags = SMALL | {
+        "reward": f"{tmp_path}/once.py:reward",
+        "limit": 1,
+        "eval_every": 1,
+        "steps": 1,
+    }
+    assert "resumes after step 1" in refusal(
+        capsys, "train", model=warm, run_dir=tmp_path / "r", **flags
+    )
+    assert agentrl("train", run_dir=tmp_path / "r")["eval_reward"] == 7

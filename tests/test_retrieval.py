@@ -18,7 +18,7 @@ import pytest
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.data.documents import Document
 from agentrl_jax.data.streams import stream_documents
-from agentrl_jax.envs import endpoint
+from agentrl_jax.envs import retriever
 from agentrl_jax.envs.builtin.search import search
 from agentrl_jax.envs.retriever import Retriever
 from agentrl_jax.errors import Halt, UsageError
@@ -63,7 +63,7 @@ def served(index, passages):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retriever, "_FIRST_PAUSE", 0.001)
 
 
 def test_shards_give_the_scores_that_bm25s_gives_the_whole_corpus(tmp_path):
@@ -200,6 +200,15 @@ def test_concurrent_queries_share_requests_and_one_that_breaks_the_server_fails_
         assert "HTTP 500" in str(found.pop(13).exception())
         assert [f.result()[0].text for f in found] == [str(i) for i in range(32) if i != 13]
     assert max(len(request.body["queries"]) for request in requests) > 1
+
+
+def test_requests_shrink_until_a_slow_server_can_answer_them():
+    def answer(body):
+        return time.sleep(len(body["queries"]) > 4) or echo(body)
+
+    with serving(answer) as (url, _), concurrent.futures.ThreadPoolExecutor(12) as pool:
+        client = Retriever(url, 1, ["trial"], 0.5, 0)
+        assert len({*pool.map(lambda i: client.search(str(i), 1)[0], range(12))}) == 12
 
 
 FAULTS = {

@@ -75,6 +75,11 @@ def test_ids_are_the_servers_if_it_gives_them_and_a_stop_keeps_its_last_token_wh
     assert segment == (wanted, True, bool(give))
 
 
+def test_a_turn_ends_at_an_end_token_that_the_server_passes():
+    with serving(lambda body: stream(ids("x", END, "y"), "length")) as (url, _):
+        assert Completions(url, toys.chat(), None, 0)([1], 9, ()) == (ids("x", END), True, True)
+
+
 def test_a_server_that_takes_only_text_and_one_that_breaks_off(monkeypatch):
     monkeypatch.setattr(endpoint, "_FIRST_PAUSE", 0.001)
 

@@ -106,7 +106,7 @@ def test_a_checkpoint_of_8_devices_restores_on_2_and_on_the_host_in_shards(tmp_p
         checkpoints.save(state, Progress(3, 7))
     shapes = updater_for().state_shapes()
     restored, progress = restore(run, 3, toys.replicas("tensor=2").abstract(shapes))
-    assert progress == (3, 7, None) and share_of_first_device(restored) < 0.51
+    assert progress == Progress(3, 7) and share_of_first_device(restored) < 0.51
     chex.assert_trees_all_equal(*jax.device_get((restored, state)))
     chex.assert_trees_all_equal(
         tensors.gather(SavedWeights(run, 3, toys.CONFIG).merged(), toys.CONFIG), params

@@ -13,6 +13,7 @@ import pytest
 from agentrl_jax import estimators
 from agentrl_jax.envs import Environment, Move, Step
 from agentrl_jax.envs.demonstrations import demonstrate
+from agentrl_jax.envs.dialogue import from_memory
 from agentrl_jax.envs.environment import check_branching
 from agentrl_jax.envs.episode import End
 from agentrl_jax.errors import Halt, UsageError
@@ -167,3 +168,11 @@ def test_a_demonstration_is_rebuilt_like_a_rollout():
     tree = chain(demonstrate(roomy(env), toys.task(), random.Random(0)))
     assert list(tree.contexts.values()) == [(0,), (0, 1), (2,), (3,)]
     assert toys.text(tree.tokens[tree.sampled]) == "".join(act(*"xyz"))
+
+
+def test_the_built_in_memory_keeps_the_opening_and_idling_is_scored_as_such():
+    rules = roomy(walk(context=from_memory))
+    step = play(rules, "<think>hm</think><action>x</action>")
+    assert "Where?\n\ngo\n<action>x</action>\nx" in toys.text(step.context)
+    idle = play(rules, END, state=step.state)
+    assert rules.notes(step.state, idle.state).annotations == {"score": -1}

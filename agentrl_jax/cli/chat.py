@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from agentrl_jax.cli import endpoint
+from agentrl_jax.cli import endpoint, process
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.flags import Flags, Values, build, require
 from agentrl_jax.cli.model import CheckpointOptions, ModelOptions
@@ -37,6 +37,8 @@ FLAGS = Flags(
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """Each line of standard input is a question, and starts a new episode."""
     values = task_flags.with_recorded_task(FLAGS, FLAGS.given(arguments))
+    if values["endpoint"]:
+        process.stay_on_cpu()
     step = build(CheckpointOptions, values).choose(require(values, "model"))
     env = dataclasses.replace((setup := task_flags.Setup(values)).environment(), reward=None)
     policy = open_policy(values["model"], step, with_weights=not values["endpoint"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax import hosts
-from agentrl_jax.cli import endpoint
+from agentrl_jax.cli import endpoint, process
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, build, require
@@ -51,6 +51,8 @@ FLAGS = Flags(
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = task_flags.with_recorded_task(FLAGS, FLAGS.given(arguments))
+    if values["endpoint"]:
+        process.stay_on_cpu()
     build(DeviceOptions, values).connect(deterministic=values["deterministic"])
     name, dtype = require(values, "model"), build(ModelOptions, values).compute_dtype
     sampling, engine = build(Sampling, values), build(EngineOptions, values)

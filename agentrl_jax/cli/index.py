@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax.cli import process
 from agentrl_jax.cli.flags import Flags, build, require
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.data.streams import stream_documents
@@ -36,6 +37,8 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         raise UsageError(f"--output={values['output']}: it must be a local folder.")
     if name and options.kind != "dense":
         raise UsageError("--encoder is only for --kind=dense.")
+    if options.kind == "bm25":
+        process.stay_on_cpu()
     pages = stream_documents(require(values, "corpus"))
     first = [*itertools.islice(pages, 1)]  # A wrong file is refused before anything is written.
     if options.kind == "dense":
@@ -51,14 +54,9 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     return {"output": str(output), "kind": options.kind, "passages": count, "seconds": seconds}
 
 
-def load_encoder(name: str, *, for_queries: bool = False) -> dense.Encode:
-    """Queries are encoded on the CPU, which leaves a host's accelerators to its trainer."""
+def load_encoder(name: str, dtype: str | None = None) -> dense.Encode:
     dense.import_faiss()
-    import jax  # BM25 needs none of it.
-
-    from agentrl_jax import hardware
+    from agentrl_jax import hardware  # BM25 needs no JAX.
     from agentrl_jax.retrieval.encoder import Encoder
 
-    if for_queries:
-        jax.config.update("jax_platforms", "cpu")
-    return Encoder(name, "float32" if for_queries else hardware.fastest_dtype())
+    return Encoder(name, dtype or hardware.fastest_dtype())

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from agentrl_jax.cli.flags import Flags, build
@@ -27,15 +26,13 @@ FLAGS = Flags("prepare", PrepareOptions)
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     options = build(PrepareOptions, FLAGS.parse(arguments))
-    find, output = functools.partial(benchmarks.fetch, options.source), Path(options.output)
+    find, output = functools.partial(benchmarks.fetch, options.source), locate(options.output)
     texts, result = {}, dict[str, Any](output=options.output)
     for name in [options.suite] if options.suite else benchmarks.SUITES:
         splits, result[name] = benchmarks.prepare(benchmarks.SUITES[name], find, options.validation)
         for split, tasks in splits.items():
             result[name][split] = dict(collections.Counter(task.source for task in tasks))
-            texts[locate(output / name / f"{split}.jsonl")] = "".join(
-                map(benchmarks.as_line, tasks)
-            )
+            texts[output / name / f"{split}.jsonl"] = "".join(map(benchmarks.as_line, tasks))
     try:
         for path, text in texts.items():
             if path.exists() and path.read_bytes() != text.encode():

@@ -35,6 +35,13 @@ def own_cache() -> str:
     return os.path.join(home, "agentrl_jax")
 
 
+def stay_on_cpu() -> None:
+    """Leaves the accelerators to a trainer or server. Even bm25s starts JAX as it is imported."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if "jax" in sys.modules:
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
+
+
 def has_cuda() -> bool:
     """Whether a GPU plug-in of JAX is installed. It starts no back end."""
     return find_spec("jax_plugins") is not None

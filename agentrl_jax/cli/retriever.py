@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from agentrl_jax import preemption
+from agentrl_jax.cli import process
 from agentrl_jax.cli.flags import Flags, build, require
 from agentrl_jax.cli.index import DEFAULT_ENCODER, load_encoder
 from agentrl_jax.errors import UsageError
@@ -39,8 +39,8 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     path = Path(require(values, "index")).expanduser()
     if path.is_file() != bool(options.corpus):
         raise UsageError("Pass an index's folder as --index, or a FAISS file and its --corpus.")
-    os.environ["JAX_PLATFORMS"] = "cpu"  # bm25s starts JAX as it is imported.
-    load = functools.partial(load_encoder, for_queries=True)
+    process.stay_on_cpu()
+    load = functools.partial(load_encoder, dtype="float32")
     with Server(options.host, options.port) as server:
         if options.corpus:
             encode = load(options.encoder or DEFAULT_ENCODER)

@@ -95,6 +95,7 @@ class Setup:
                 for flag in _PORTABLE
                 if self._values[flag] != _DEFAULTS[flag]
             }
+            flags |= {} if name in _SAFE else {"env_args": None}  # A user's own may hold a secret.
             self.agent = agent_file.describe(
                 rules, flags | {"env": name if name in _SAFE else None}
             )

@@ -25,6 +25,11 @@ from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings, Te
 from agentrl_jax.training.updater import UpdateOptions
 
 _log = logging.getLogger(__name__)
+_SETTINGS_OF = {
+    "branching": ("branching_args", "split_budget"),
+    "credit": ("credit_args", "gamma", "lam", "step_weight", "invalid_cost"),
+    "loss": ("loss_args", "keep_gradient"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +75,11 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def preset(values: Values) -> Values:
-    return methods.preset(values.get("method", "at2po"), FLAGS)
+    """Without its settings for any block that `values` replace."""
+    own = methods.preset(values.get("method", "at2po"), FLAGS)
+    replaced = (block for block in _SETTINGS_OF if values.get(block) not in (None, own.get(block)))
+    dropped = {name for block in replaced for name in _SETTINGS_OF[block]}
+    return {name: value for name, value in own.items() if name not in dropped}
 
 
 def _teacher(name: str, student: Policy, replicas: MeshReplicas) -> Teacher:

@@ -22,13 +22,16 @@ def notes_on(env: Environment, before: PathState, after: PathState) -> Notes:
     episode, first = after.episode, len(before.episode.messages)
     paid = sum(episode.turn_rewards[len(before.episode.turn_rewards) :])
     called, is_new = episode.calls > before.episode.calls, after.requests is not before.requests
-    data = {
-        "turn_reward": paid,
-        "called": called,
-        "invalid": is_new and any(c.error for c in after.requests),
-    }
-    seen = [message["content"] for message in episode.messages[first:] if message["role"] == "tool"]
-    given: dict[str, Any] = {"state": seen} | ({"score": paid} if after.world else {})
+    earlier = len(before.world.history) if before.world else 0
+    steps = [step for _, step in after.world.history[earlier:]] if after.world else []
+    invalid = (is_new and any(call.error for call in after.requests)) or any(
+        s.invalid for s in steps
+    )
+    data = {"turn_reward": paid, "called": called, "invalid": invalid}
+    seen = [m["content"] for m in episode.messages[first:] if m["role"] == "tool"]
+    given: dict[str, Any] = {"state": seen}
+    if after.world:
+        given["score"] = paid if steps else env.idle_reward
     with blamed("The environment's `annotate`"):
         given |= env.annotate(after.task, episode) if env.annotate else {}
         state, numbers = given.pop("state"), {name: float(x) for name, x in given.items()}

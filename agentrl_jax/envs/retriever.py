@@ -1,5 +1,6 @@
 """A client for Search-R1's retrieval protocol."""
 
+import asyncio
 import functools
 import logging
 import time
@@ -15,7 +16,7 @@ from agentrl_jax.errors import Halt, UsageError
 
 _log = logging.getLogger(__name__)
 _MOST_QUERIES, _LONGEST_QUERY = 256, 2000
-_ATTEMPTS = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0  # In seconds.
 Pages = list[Document]
 
 
@@ -37,8 +38,9 @@ class Retriever:
         self, url: str, count: int, trials: Sequence[str], timeout: float, patience: float
     ):
         url = url.rstrip("/").removesuffix("/retrieve") + "/retrieve"
-        self._endpoint = Endpoint(url, "--retriever_url", timeout=timeout, attempts=_ATTEMPTS)
+        self._endpoint = Endpoint(url, "--retriever_url", timeout=timeout, attempts=1)
         self._count, self._patience = count, patience
+        self._timeout, self._size = timeout, _MOST_QUERIES
         self._batcher = Batcher[str, Pages](self._outlast, _MOST_QUERIES)
         try:
             found = resolve(self._ask(trials))
@@ -53,25 +55,33 @@ class Retriever:
             return resolve(self._batcher(query))[:count]
 
     async def _outlast(self, queries: list[str]) -> Sequence[Pages | Exception]:
-        began = time.monotonic()
-        while True:
+        """Requests shrink while they fail, so that a slow server is not buried, and then grow."""
+        results, last_answer, pause = list[Pages | Exception](), time.monotonic(), _FIRST_PAUSE
+        while part := queries[len(results) :][: self._size]:
+            began = time.monotonic()
             try:
-                return await self._answer(queries)
+                results += await self._answer(part)
             except RequestFailed as error:
-                if (waited := time.monotonic() - began) >= self._patience:
-                    name = self._endpoint.name
-                    raise Halt(f"{name} has failed for {waited:.0f} s: {error}.") from None
-                _log.warning("Waiting for %s: %s.", self._endpoint.name, error)
+                self._size, name = max(len(part) // 2, 1), self._endpoint.name
+                if len(part) == 1:
+                    if (waited := time.monotonic() - last_answer) >= self._patience:
+                        raise Halt(f"{name} has failed for {waited:.0f} s: {error}.") from None
+                    _log.warning("Waiting for %s: %s.", name, error)
+                    await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+            else:
+                last_answer, pause = time.monotonic(), _FIRST_PAUSE
+                if len(part) == self._size and last_answer - began < self._timeout / 4:
+                    self._size = min(2 * self._size, _MOST_QUERIES)
+        return results
 
     async def _answer(self, queries: list[str]) -> list[Pages | Exception]:
-        """Raises only if the server is at fault."""
+        """A single query that the server cannot take, though it is well, gets the error."""
         try:
             found = await self._ask(queries)
         except RequestFailed:
-            await self._ask([self._trial], must_find=True)
             if len(queries) > 1:
-                half = len(queries) // 2
-                return await self._answer(queries[:half]) + await self._answer(queries[half:])
+                raise
+            await self._ask([self._trial], must_find=True)
             try:  # The server may just have come back.
                 found = await self._ask(queries)
             except RequestFailed as error:

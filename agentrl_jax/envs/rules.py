@@ -15,7 +15,7 @@ import numpy as np
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs import scoring
-from agentrl_jax.envs.dialogue import Dialogue, opening
+from agentrl_jax.envs.dialogue import Dialogue, from_memory, opening
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.executor import Job, Outcome
@@ -262,8 +262,11 @@ class Rules:
 
     def _rebuilt(self, state: PathState) -> list[int]:
         assert self.env.context
+        task = state.task
+        if state.world and self.env.context is from_memory:
+            task = dataclasses.replace(task, question=opening(task.question, state.world.opening))
         with blamed("The environment's context"):
-            if not isinstance(text := self.env.context(state.task, state.episode), str):
+            if not isinstance(text := self.env.context(task, state.episode), str):
                 raise TypeError(f"it must return text, not {text!r:.80}")
         return self.dialogue.protocol.prompt(self.dialogue.messages(text))
 

@@ -18,12 +18,13 @@ FORKS = ("copy", "replay", None)
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What an action led to. `solved` is what `em` counts."""
+    """What an action led to. `solved` is what `em` counts. Some methods charge for `invalid`."""
 
     observation: str
     reward: float = 0.0
     done: bool = False
     solved: bool = False
+    invalid: bool = False
 
 
 class World(Protocol):

@@ -46,6 +46,7 @@ _LOSSES = {
     "ppo": estimators.ppo_loss,
     "sequence": estimators.sequence_loss,
 }
+_MOST_PATHS = 8192
 _GAINS = _CREDITS["turn_group"][1]
 
 
@@ -92,7 +93,11 @@ class MethodOptions(
                 "branches": self.chains * (max_turns + 1) * self.branches,
                 "single_turns": True,
             },
-            "failures": {"branches": self.chains * self.branches, "retries": True},
+            "failures": {
+                "branches": self.chains * self.branches**self.rounds,
+                "retries": True,
+                "budget": self.chains * sum(self.branches**i for i in range(self.rounds + 1)),
+            },
             # Each new chain may live through all its turns before the next begins.
             "adaptive": {
                 "rounds": 1 + budget * (max_turns + 1),
@@ -196,6 +201,11 @@ class MethodOptions(
             (
                 self.clip_beta and not objective.scales_clip,
                 "--clip_beta needs a loss with `clip_scale`.",
+            ),
+            (growth.paths > _MOST_PATHS, f"A tree may have {_MOST_PATHS} paths. Lower --rounds."),
+            (
+                self.replay and self.leaves,
+                "--replay puts a chain in another's place. Remove --leaves.",
             ),
             (self.keep_gradient and self.loss != "ppo", "--keep_gradient needs --loss=ppo."),
             (

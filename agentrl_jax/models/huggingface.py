@@ -42,6 +42,11 @@ def read_config(folder: Path) -> ModelConfig:
         raise UsageError(f"Cannot use {path}: {error}") from error
 
 
+def has_images(name: str) -> bool:
+    folder = find_folder(name, "The base model, --model", with_weights=False)
+    return "text_config" in json.loads((folder / "config.json").read_bytes())
+
+
 def config_files(config: ModelConfig, token_ids: Mapping[str, Any], dtype: str) -> dict[str, str]:
     """The texts of `config.json` and `generation_config.json`, with such as `eos_token_id`."""
     tokens = {"bos_token_id": None, "pad_token_id": None, **token_ids}

@@ -37,16 +37,19 @@ def pool_size(
     growth: Growth,
     kv_tokens: int | None,
     trees: int,
+    reserved: int = 0,
 ) -> PoolSize:
-    """Without `kv_tokens`, what memory affords, from one of the largest trees up to `trees`."""
+    """Without `kv_tokens`, what memory affords, from one of the largest trees up to `trees`.
+
+    `reserved` bytes of each device are taken by another model.
+    """
     # Every turn, and the prompt, may leave a page partly empty.
     per_path = rules.context // PAGE + rules.depth * (1 + growth.retries * growth.rounds) + 1
     per_response = rules.longest_response // PAGE + rules.depth
     per_tree = rules.longest_prompt // PAGE + 1 + growth.paths * per_response
     if kv_tokens is None:
-        affordable = int(
-            _spare_bytes(config, dtype, replicas) / page_bytes(config, dtype, replicas)
-        )
+        spare = _spare_bytes(config, dtype, replicas) - reserved
+        affordable = int(spare / page_bytes(config, dtype, replicas))
         return PoolSize(max(per_tree, min(trees * per_tree, affordable)), per_path, per_tree)
     if kv_tokens < per_tree * PAGE:
         raise UsageError(

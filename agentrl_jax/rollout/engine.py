@@ -64,12 +64,15 @@ class Engine:
         sampling: Sampling,
         options: EngineOptions,
         most_trees: int,
+        reserved_bytes: int = 0,
     ):
         config.check_mesh(replicas.shape)
         self.rules, self.growth, self.options = rules, growth, options
         self.local_replicas = replicas.local().count
         trees = options.trees_at_once(most_trees, replicas.count)
-        self.pool = pool_size(config, dtype, replicas, rules, growth, options.kv_tokens, trees)
+        self.pool = pool_size(
+            config, dtype, replicas, rules, growth, options.kv_tokens, trees, reserved_bytes
+        )
         self.sampler = Sampler(
             config,
             dtype,

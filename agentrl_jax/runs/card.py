@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl_jax.runs.folder import RunFolder
 
-_PRIVATE = ("run_dir", "mcp", "retriever_url", "judge_url", "judge_cache")
+_PRIVATE = ("run_dir", "mcp", "retriever_url", "judge_url", "judge_cache", "env_args")
 _PATH = re.compile(r"(?:^|(?<=,))(?:/|gs://)[^,]*/")
 
 

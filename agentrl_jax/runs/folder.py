@@ -103,6 +103,10 @@ class RunFolder:
     def add_predictions(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         write_lines(self.predictions / f"{step}.jsonl", rows)
 
+    def amend(self, step: int, values: Mapping[str, Any]) -> None:
+        records = self.read_metrics()
+        write_lines(self.metrics, ({**r, **values} if r["step"] == step else r for r in records))
+
     def rewind(self, step: int) -> None:
         """Forgets the records of the steps after `step`, which are about to be run again."""
         kept = (record for record in self.read_metrics() if record["step"] <= step)

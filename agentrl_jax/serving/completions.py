@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ KEY_VARIABLE = "ENDPOINT_API_KEY"
 _SECONDS_PER_TURN = 600
 # vLLM returns token ids for the first, and llama.cpp for the second. The rest undo their defaults.
 _EXTRAS = {"return_token_ids": True, "logprobs": 1, "top_k": 0, "min_p": 0}
+_EXTRAS |= {"repetition_penalty": 1, "repeat_penalty": 1}
 
 
 class Segment(NamedTuple):
@@ -44,14 +46,21 @@ class Completions:
         trial = chat.prompt([{"role": "user", "content": "?"}])
         try:
             self(trial, 1, ())
-        except Halt:
+        except Halt as halt:
+            if not re.search(r"HTTP (400|422|500)\b", str(halt)):  # It is not the request's form.
+                raise
             self._takes_ids = False
             self(trial, 1, ())
             _log.warning("The server takes only text, so its tokens may differ from training's.")
 
     def __call__(self, context: Sequence[int], budget: int, stops: Sequence[str]) -> Segment:
-        spelled = self._chat.tokenizer.decode(context, special=True) if not self._takes_ids else ""
-        prompt = {"prompt": context, **_EXTRAS} if self._takes_ids else {"prompt": spelled}
+        prompt: dict[str, Any] = {
+            "prompt": context,
+            "stop_token_ids": self._chat.eos_ids,
+            **_EXTRAS,
+        }
+        if not self._takes_ids:
+            prompt = {"prompt": self._chat.tokenizer.decode(context, special=True)}
 
         async def read(reply: Any) -> Segment:
             return await self._read(reply.aiter_lines(), budget, stops)
@@ -72,6 +81,8 @@ class Completions:
                 listed = (choice.get("logprobs") or {}).get("content") or ()
                 ids += choice.get("token_ids") or [entry["id"] for entry in listed if "id" in entry]
                 text, reason = text + choice["text"], choice.get("finish_reason") or reason
+            if ends := [at for at, token in enumerate(ids) if token in self._chat.eos_ids]:
+                reason, ids = "stop", ids[: ends[0] + 1]  # A base model's server may not know it.
             if reason or any(stop in text for stop in stops):
                 return self._segment(text, ids, reason, budget, stops)
         raise ValueError("the stream ended without a finish_reason")

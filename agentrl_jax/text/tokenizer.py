@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -50,6 +51,7 @@ class _HuggingFace:
         import tokenizers
 
         self._inner = tokenizers.Tokenizer.from_file(str(path))
+        self._lock = threading.Lock()
         self._inner.no_truncation()
         self._inner.no_padding()
         self.size = max(self._inner.get_vocab().values()) + 1
@@ -57,8 +59,9 @@ class _HuggingFace:
         self.special = {token.content: i for i, token in added.items() if token.special}
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        self._inner.encode_special_tokens = not special  # True spells them out.
-        return self._inner.encode(_valid(text), add_special_tokens=False).ids
+        with self._lock:
+            self._inner.encode_special_tokens = not special  # True spells them out.
+            return self._inner.encode(_valid(text), add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self._inner.decode(ids, skip_special_tokens=not special)

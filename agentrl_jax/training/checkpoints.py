@@ -18,11 +18,15 @@ from agentrl_jax.training.update import VALUE_HEAD, TrainState
 
 
 class Progress(NamedTuple):
-    """The steps done, the place in the stream of tasks, and the method's state as JSON."""
+    """The steps done, the place in the stream of tasks, and the method's state as JSON.
+
+    An evaluation is `due` if that of the last step was cut short.
+    """
 
     step: int = 0
     position: int = 0
     memory: Mapping[str, Any] | None = None
+    due: bool = False
 
 
 class Checkpoints:

@@ -10,6 +10,7 @@ import numpy as np
 from agentrl_jax.envs.agent_file import AGENT_FILE
 from agentrl_jax.errors import UsageError
 from agentrl_jax.models import huggingface, tensors
+from agentrl_jax.models.config import GEMMA
 from agentrl_jax.runs.card import model_card, recorded_flags
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.sharding import PROJECTIONS
@@ -60,6 +61,10 @@ def _write_adapter(policy: Policy, folder: Path, dtype: str) -> None:
     config, base = policy.saved.config, recorded_flags(policy.saved.run)["model"]
     if RunFolder(base).command():
         _log.warning("The adapter's base is a run, %s. Export that too, to serve them.", base)
+    elif config.model_type == GEMMA and huggingface.has_images(base):
+        raise UsageError(
+            f"PEFT would look for other names in {base}, which has images. Export merged weights."
+        )
     own = policy.saved.adapter()
     weights = {f"base_model.model.{name}": np.ascontiguousarray(x, dtype) for name, x in own}
     tensors.write_file(folder / _ADAPTER, weights)

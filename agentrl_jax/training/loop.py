@@ -95,27 +95,40 @@ def train(
         trainer.memory = progress.memory or {}
         best = _best_so_far(run, options.keep_best)
         checkpoints.best = max(best, key=best.__getitem__, default=None)
+
+        def scores() -> dict[str, Any]:
+            """Evaluates the last step."""
+            nonlocal progress
+            assert evaluate
+            summary, predictions = evaluate(state.policy)
+            if hosts.is_first():
+                with run.writing():
+                    run.add_predictions(progress.step, predictions)
+            trainer.observe(found := {f"eval_{name}": value for name, value in summary.items()})
+            progress = progress._replace(memory=trainer.memory, due=False)
+            if options.keep_best:
+                best.update(_scores([{"step": progress.step, **found}], options.keep_best))
+                checkpoints.best = max(best, key=best.__getitem__, default=None)
+            return found
+
         try:
+            if progress.due and evaluate and (late := scores()) and hosts.is_first():
+                with run.writing():
+                    run.amend(progress.step, late)
+            saved = progress
             for step in range(progress.step + 1, options.steps + 1):
                 with traced(run) if step == profiled else contextlib.nullcontext():
                     began, compiled = time.perf_counter(), hardware.compilations()
                     state, position, metrics, trees = trainer.step(state, step, progress.position)
-                    progress = Progress(step, position, trainer.memory)
+                    due = bool(evaluate) and step % options.eval_every == 0
+                    progress = Progress(step, position, trainer.memory, due)
                     record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
-                if evaluate and step % options.eval_every == 0:
-                    with contextlib.ExitStack() as if_it_fails:  # The step is done all the same.
-                        if_it_fails.callback(_record, run, record, trees)
-                        record |= _evaluation(evaluate, state.policy, run, step)
-                        if_it_fails.pop_all()
-                if "eval_n" in record:
-                    trainer.observe(record)
-                    progress = progress._replace(memory=trainer.memory)
-                record["compiles"] = hardware.compilations() - compiled
-                _record(run, record, trees)
+                try:
+                    record |= scores() if due else {}
+                finally:  # The step is done all the same.
+                    record["compiles"] = hardware.compilations() - compiled
+                    _record(run, record, trees)
                 checkpoints.check()
-                if options.keep_best and "eval_n" in record:
-                    best |= _scores([record], options.keep_best)
-                    checkpoints.best = max(best, key=best.__getitem__, default=None)
                 if step % options.save_every == 0 or step in (options.steps, checkpoints.best):
                     checkpoints.save(state, saved := progress)
                 yield record
@@ -162,19 +175,6 @@ def _scores(records: list[dict[str, Any]], name: str) -> dict[int, float]:
     if not (scores := scores_by_step(records, name)):
         _log.warning("--keep_best=%s: this evaluation has no such score.", name)
     return scores
-
-
-def _evaluation(
-    evaluate: Callable[[Params], Evaluation], params: Params, run: RunFolder, step: int
-) -> dict[str, Any]:
-    with contextlib.suppress(Preempted):
-        summary, predictions = evaluate(params)
-        if hosts.is_first():
-            with run.writing():
-                run.add_predictions(step, predictions)
-        return {f"eval_{name}": value for name, value in summary.items()}
-    _log.warning("SIGTERM cut the evaluation short, so this step has no scores.")
-    return {}
 
 
 def _record(run: RunFolder, record: dict[str, Any], trees: list[dict[str, Any]]) -> None:

@@ -18,6 +18,7 @@ from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import SAME, Replicas, unstack
+from agentrl_jax.rollout.capacity import weight_bytes
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.rollout.sampling import Sampling
@@ -75,8 +76,9 @@ class Reinforce:
         self._rules, self._tasks, self._settings, self._method = rules, tasks, settings, method
         self.memory: Mapping[str, Any] = {}
         growth, trees = method.growth, batch.prompts_per_step
+        reserved = weight_bytes(teacher.config, dtype, replicas).whole if teacher else 0
         self.engine = Engine(
-            config, dtype, replicas, rules, growth, sampling, settings.engine, trees
+            config, dtype, replicas, rules, growth, sampling, settings.engine, trees, reserved
         )
         self.updater = Updater(
             config,

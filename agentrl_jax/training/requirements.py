@@ -14,6 +14,10 @@ def check(method: Method, env: Environment, task: Task, prompts: int, limit: int
     for is_wrong, reason in [
         (signal in ("answer_gain", "answer_probability") and not answered, "tasks with answers"),
         (rewards.shaping != "none" and not answered, "tasks with answers, to shape their rewards"),
+        (
+            rewards.shaping != "none" and env.reward,
+            "the built-in reward, which its --shaping replaces",
+        ),
         (signal == "hint" and not env.hint, "an environment with a `hint`"),
         (
             method.needs_scores and not (env.annotate or env.world),

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agentrl_jax import hosts
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score, normalize
 from agentrl_jax.errors import blamed
@@ -42,6 +43,7 @@ def shaped(
                 )
                 for r in rollouts
             ]
+        rewards = hosts.exchange(rewards)[0]  # All hosts must agree.
     results = []
     for rollout, own in zip(rollouts, rewards, strict=True):
         (reward := rollout.tree.reward.copy())[list(rollout.scores)] = own

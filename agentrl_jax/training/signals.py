@@ -1,10 +1,12 @@
 """Scoring passes. Each hangs what it scores on the tree, so that the prefixes are computed once."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from agentrl_jax import hosts
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Move
 from agentrl_jax.envs.rules import Rules
@@ -42,16 +44,12 @@ def answer_gains(
 
 def observation_gains(score: Score, rules: Rules, trees: Sequence[Tree]) -> list[np.ndarray]:
     """How much likelier each turn's observation makes the next turn than a placeholder would."""
-    filler, probes = rules.chat.tokenizer.encode(_PLACEHOLDER), []
+    probes = []
     for tree in trees:
         nodes, size = tree.nodes(), len(tree.parent)
         for i, node in list(nodes.items()):
             if _is_inner(tree)[i]:
-                end = len(node.tokens) - node.sampled[::-1].index(True)
-                hidden = filler + filler[-1:] * len(node.tokens)
-                nodes[size + i] = _scored(
-                    node.parent, (node.tokens[:end] + hidden)[: len(node.tokens)], []
-                )
+                nodes[size + i] = _scored(node.parent, _blinded(node, rules), [])
             if i != ROOT and node.parent != ROOT:
                 nodes[2 * size + i] = dataclasses.replace(
                     _until_observation(node), parent=size + node.parent
@@ -73,11 +71,10 @@ def hint_evidence(
 ) -> list[np.ndarray]:
     """Per turn, its log-probability with the hint in the prompt, less the sampler's."""
     assert rules.env.hint
+    with blamed("The environment's hint"):
+        prompts = [rules.start(task, rules.env.hint(task))[1] for task in tasks]
     probes = []
-    for task, tree in zip(tasks, trees, strict=True):
-        with blamed("The environment's hint"):
-            hint = rules.env.hint(task)
-        prompt = rules.start(task, hint)[1]
+    for prompt, tree in zip(hosts.exchange(prompts)[0], trees, strict=True):  # All must pack alike.
         probes.append(Tree.build(tree.nodes() | {ROOT: _scored(-1, prompt, [])}, len(tree.parent)))
     return [
         _means(probe, logprobs - probe.logprobs) * probe.sampled_counts
@@ -103,6 +100,21 @@ def _scored(parent: int, given: Iterable[int], scored: Sequence[int]) -> Node:
 
 def _unscored(node: Node) -> Node:
     return _scored(node.parent, node.tokens, [])
+
+
+def _blinded(node: Node, rules: Rules) -> list[int]:
+    """Its tokens, with the placeholder inside the observation's frame, at the same length."""
+    said, filler = _until_observation(node).tokens, rules.chat.tokenizer.encode(_PLACEHOLDER)
+    seen, closed = node.tokens[len(said) :], said[-1] in rules.chat.eos_ids
+    framed = rules.dialogue.protocol.results([_PLACEHOLDER], closed=closed)
+    head = _in_common(seen, framed)
+    tail = _in_common(seen[head:][::-1], framed[::-1])
+    inside = (filler + filler[-1:] * len(seen))[: len(seen) - head - tail]
+    return [*said, *seen[:head], *inside, *seen[len(seen) - tail :]]
+
+
+def _in_common(a: Sequence[int], b: Sequence[int]) -> int:
+    return [*map(operator.eq, a, b), False].index(False)
 
 
 def _until_observation(node: Node) -> Node:

@@ -161,6 +161,7 @@ class Updater:
             rows = tree.rows(width)
             own = slice(at, at := at + len(rows.leaf))
             if self._objective.turns_once:
+                credit = credit and _on_turns(tree, credit)
                 rows = rows._replace(mask=rows.mask & _in_first_row(rows.node))
             mask[own], logprobs[own] = rows.mask, tree.logprobs[rows.place]
             if credit:
@@ -261,6 +262,16 @@ class Updater:
             state = TrainState(params, optimizer, state.reference)
             results.append(jax.device_get(result))
         return state, {"learning_rate": rate} | _metrics(batches, results, step)
+
+
+def _on_turns(tree: Tree, credit: estimators.Credit) -> estimators.Credit:
+    """Gives each turn the mean of its rows' advantages, in their place."""
+    totals, counts = np.zeros((2, len(tree.parent)), np.float32)
+    for leaf in tree.leaves:
+        totals[path := list(tree.paths[leaf])] += credit.row_advantage[leaf]
+        counts[path] += 1
+    turns = credit.turn_advantage + totals / np.maximum(counts, 1)
+    return dataclasses.replace(credit, turn_advantage=turns, row_advantage=0 * turns)
 
 
 def _in_first_row(node: np.ndarray) -> np.ndarray:

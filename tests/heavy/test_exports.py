@@ -25,7 +25,7 @@ def test_a_trained_export_gives_our_logits_in_both_versions(family, tmp_path):
 
 
 def test_peft_gives_our_logits_from_the_adapter(tmp_path):
-    start = parity.their_random_model("gemma3_text", tmp_path, 5)
+    start = parity.their_random_model("gemma3_text", tmp_path, 4)
     run = parity.train_a_little(start, tmp_path, 3e-2, lora_rank=4, lora_alpha=6)
     adapter = agentrl("export", model=run, output=tmp_path / "adapter", adapter=True)["output"]
     before, after = (

@@ -64,7 +64,7 @@ class GymWorld:
     def step(self, action: str) -> Step:
         choice = self._actions.get(action.strip().lower()) if self._actions else action
         if choice is None:
-            return Step(f"That is no action. {self.action_guide}", self._idle_reward)
+            return Step(f"That is no action. {self.action_guide}", self._idle_reward, invalid=True)
         observation, reward, terminated, truncated, info = self._env.step(choice)
         solved = bool(info.get("is_success", terminated and reward > 0))
         text = self._describe(self._env, observation)

@@ -81,7 +81,7 @@ class Sokoban:
     def step(self, action: str) -> Step:
         """Moves you one cell: up, down, left or right."""
         if (move := action.strip().lower()) not in MOVES:
-            return Step(f"That is no move.\n{self._board.draw()}", -_MOVE_COST)
+            return Step(f"That is no move.\n{self._board.draw()}", -_MOVE_COST, invalid=True)
         before, board = self._board, self._board.after(move)
         self._board, solved = board, board.boxes == board.goals
         placed = len(board.boxes & board.goals) - len(before.boxes & board.goals)
