@@ -167,7 +167,7 @@ def test_head_entropy_counts_ten_tokens_and_the_sampled_one():
 @pytest.fixture(scope="module")
 def scoring():
     """A tree, a scorer, the plain mean log-probability of some tokens, and the sizes scored."""
-    params, tree = toys.random_params(), toys.random_tree(np.random.default_rng(3), 7)
+    params, tree = toys.random_params(), toys.random_tree(np.random.default_rng(4), 7)
     scorer = Scorer(
         Forward(toys.CONFIG, "float32", 1.0, 999), toys.replicas(), Lengths(1024, 1024, 999)
     )

@@ -36,7 +36,7 @@ def test_a_tree_without_advantages_is_not_packed_but_still_weighs(credit):
     scores = updater.score(updater.start(old).params, prepared)
     totals = jax.device_get(updater.totals(updater.start(params), prepared, scores))
     assert prepared.skipped_trees == 1
-    assert prepared.packed_tokens == sum(len(tree.tokens) for tree, _ in others)
+    assert prepared.packed_tokens == sum(len(tree.tokens) for tree, *_ in others)
     assert_same_update(totals, *flat_update(TURN, batch, params, old))
 
 

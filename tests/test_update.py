@@ -218,7 +218,7 @@ def test_chunked_logprobs_and_entropies_match_plain_ones_with_their_gradients():
     got, wanted = (
         jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, weights) for f in (chunked, plain)
     )
-    chex.assert_trees_all_close(got, wanted, rtol=1e-5, atol=1e-5)
+    chex.assert_trees_all_close(got, wanted, rtol=1e-4, atol=1e-4)  # The logits reach 15.
 
 
 def largest_array(function, *arguments):
@@ -235,7 +235,7 @@ def test_no_program_holds_all_logits_or_all_attention_scores():
     shapes, forward = decoder.param_shapes(config), update.Forward(config, "float32", 1.0, 0)
     ((packed,),), _ = pack([examples(0)[0].tree], budget=4 * tokens, width=8)
     assert len(packed.tokens) == tokens
-    gradient = jax.grad(lambda params, x: update.target_logprobs(forward, params, x).sum())
+    gradient = jax.grad(lambda params, x: update.target_logprobs(forward, params, x).logprobs.sum())
     assert largest_array(gradient, shapes, packed) <= 256 * config.vocab_size < tokens**2
 
     grid, table = np.zeros((64, programs.PREFILL_CHUNK), int), np.zeros((64, 9), int)

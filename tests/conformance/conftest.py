@@ -6,6 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+pytest.register_assert_rewrite("tests.conformance")
+from tests.conformance import test_family, test_vectors  # noqa: E402
+
+MODULES = test_family, test_vectors
+
 
 def pytest_generate_tests(metafunc):
     folder, kind = metafunc.config.getoption("--vectors"), metafunc.function.__name__[5:]
@@ -14,7 +19,7 @@ def pytest_generate_tests(metafunc):
         file.get("about", {}).get("kind", file.get("about", {}).get("method", file["stem"]))
         for file in files
     ]
-    if not any(hasattr(metafunc.module, f"test_{name}") for name in kinds):
+    if not any(hasattr(module, f"test_{name}") for name in kinds for module in MODULES):
         raise pytest.UsageError(f"--vectors={folder} holds no vectors of a known kind.")
     own = (file for file, name in zip(files, kinds, strict=True) if name == kind)
     cases = [case for file in sorted(own, key=lambda file: file["stem"]) for case in file["cases"]]
