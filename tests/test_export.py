@@ -132,3 +132,15 @@ def test_a_checkpoint_with_other_numbers_is_not_exported(adapted, tmp_path, caps
     shutil.copytree(run / "checkpoints/1/params", run / "checkpoints/2/params", dirs_exist_ok=True)
     assert "numbers that were saved" in refusal(capsys, "export", model=run, output=tmp_path / "o")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_the_folder_meets_what_vllm_documents(adapted, tmp_path):
+    agentrl("export", model=adapted, output=tmp_path)
+    config, generation = (
+        json.loads((tmp_path / f"{n}config.json").read_text()) for n in ("", "generation_")
+    )
+    assert config["architectures"] == ["LlamaForCausalLM"] and config["torch_dtype"] == "float32"
+    assert [file.name for file in tmp_path.glob("*.safetensors*")] == ["model.safetensors"]
+    assert not generation.keys() & {"temperature", "top_k", "top_p", "repetition_penalty"}
+    with safetensors.safe_open(tmp_path / "model.safetensors", "np") as file:
+        assert file.metadata() == {"format": "pt"}

@@ -89,3 +89,13 @@ def test_hosts_with_different_flags_are_refused(warm, processes, tmp_path):
     flags = {"model": warm, "run_dir": tmp_path, "mesh": "data=2"}
     hosts = processes.start_hosts(2, own=lambda host: {"seed": host}, **flags)
     assert "disagree on --seed" in processes.finish(*hosts, status=2)
+
+
+def test_scoring_passes_on_two_hosts_match_one(warm, processes, tmp_path):
+    flags = RUN | {"steps": 1, "eval_every": 0, "credit": "turn_group", "entropy_scaling": True}
+    wanted = agentrl("train", model=warm, run_dir=tmp_path / "one", **SMALL | flags)
+    flags |= {"model": warm, "run_dir": tmp_path / "two", "mesh": "fsdp=2"}
+    processes.finish(*processes.start_hosts(2, **flags))
+    (got,) = RunFolder(tmp_path / "two").read_metrics()
+    for name in ("advantage_size", "grad_norm"):
+        assert got[name] == pytest.approx(wanted[name], rel=1e-3) and got[name] > 0
