@@ -36,7 +36,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck -x .ci/run tpu_scripts/*.sh
+	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
 test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods plan
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from agentrl_jax import sharding
+from agentrl_jax import reuse, sharding
 from agentrl_jax.errors import UsageError
 from agentrl_jax.hardware import Chip, local_chip
 from agentrl_jax.sharding import AXES, DATA, FSDP, REPLICA, TENSOR
@@ -96,7 +96,8 @@ class MeshReplicas:
     def compile(
         self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
     ) -> Callable[..., Any]:
-        program, places = self.jit(body, inputs, outputs, donate), self._shardings(inputs)
+        parts, places = (body, inputs, outputs, donate), self._shardings(inputs)
+        program = reuse.shared(lambda: self.jit(*parts), self.mesh, parts)
         if not self.mesh.is_multi_process:
             return program
         return lambda *arguments: program(*_place(arguments, places))

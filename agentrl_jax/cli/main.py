@@ -18,6 +18,8 @@ COMMANDS = {
     "methods": "List the presets of --method, with their flags.",
     "eval": "Score a model on tasks.",
     "export": "Write a model as a Hugging Face folder.",
+    "report": "Write runs or a study as one HTML file: curves, warnings, trees and tables.",
+    "study": "Train and test flag files × seeds, and compare them. Run it again to resume.",
     "chat": "Ask an agent questions, and watch its turns and tool calls.",
     "inspect": "Show how a data FILE is read and, with --model and --env, the prompt.",
     "prepare": "Download the paper's seven benchmarks, and split them.",

@@ -21,18 +21,20 @@ _TROUBLE = (
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(metrics)`, to call after each unit of work. Trouble is always shown."""
+def progress(
+    label: str, total: int, done: int = 0, by: str | None = None
+) -> Iterator[Callable[..., None]]:
+    """Yields `advance(metrics)`, which adds 1, or the metric `by`. Trouble is always shown."""
     last_line = -_SECONDS_BETWEEN_LINES
 
     with _bar(label, total, done) as move_bar:
 
         def advance(metrics: Mapping[str, Any] | None = None) -> None:
             nonlocal done, last_line
-            done, now, metrics = done + 1, time.monotonic(), metrics or {}
-            move_bar()
+            now, metrics = time.monotonic(), metrics or {}
+            move_bar(done := done + (metrics[by] if by else 1))
             trouble = [f"{name} {metrics[name]}" for name in _TROUBLE if metrics.get(name)]
-            due = now - last_line >= _SECONDS_BETWEEN_LINES or done == total
+            due = now - last_line >= _SECONDS_BETWEEN_LINES or done >= total
             if due or trouble or "eval_em" in metrics:
                 last_line = now
                 shown = [f"{name} {metrics[name]:.3f}" for name in _SHOWN if name in metrics]
@@ -42,9 +44,9 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
 
 @contextlib.contextmanager
-def _bar(label: str, total: int, done: int) -> Iterator[Callable[[], None]]:
+def _bar(label: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
     if not sys.stderr.isatty():
-        yield lambda: None
+        yield lambda _: None
         return
     import rich.console
     import rich.progress
@@ -52,4 +54,4 @@ def _bar(label: str, total: int, done: int) -> Iterator[Callable[[], None]]:
     console = rich.console.Console(stderr=True)
     with rich.progress.Progress(console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total, completed=done)
-        yield lambda: bar.advance(task)
+        yield lambda done: bar.update(task, completed=done)

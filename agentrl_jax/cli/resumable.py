@@ -15,6 +15,7 @@ from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, require
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.cli.tasks import Setup
+from agentrl_jax.cli.tracking import TrackingOptions, tracking
 from agentrl_jax.envs.agent_file import AGENT_FILE
 from agentrl_jax.errors import UsageError
 from agentrl_jax.replicas import MeshReplicas
@@ -27,11 +28,12 @@ from agentrl_jax.training.evaluation import Evaluator
 from agentrl_jax.training.policy import Policy, open_policy
 
 # These do not change what a run learns, beyond rounding, so they may differ when it resumes.
-_ADJUSTABLE = {
+ADJUSTABLE = {
     *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
     *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
     *("tool_timeout", "tool_workers", "deterministic", "profile", "unsafe_code"),
-    *("judge_url", "judge_rate", "judge_cache", "keep_best"),
+    *("judge_url", "judge_rate", "judge_cache", "keep_best", "token_budget", "eval_set"),
+    *("tensorboard", "wandb"),
     *("retriever_url", "retriever_timeout", "retriever_patience"),
 }
 _OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
@@ -47,8 +49,7 @@ def resolve(
     given = flags.given(arguments)
     devices = build(DeviceOptions, given)
     given = {name: value for name, value in given.items() if name not in _OF_THE_LAUNCH}
-    given |= {name: _absolute(given[name]) for name in _PATHS if given.get(name)}
-    given |= {name: _absolute_code(given[name]) for name in _CODE if given.get(name)}
+    given = with_absolute_paths(given)
     run = RunFolder(require(flags.defaults | given, "run_dir"))
     run.check_usable(flags.command)
     # A run that saved nothing has nothing to stay true to, so a whole command starts it afresh.
@@ -57,7 +58,7 @@ def resolve(
     values = flags.defaults | ({} if resumes else preset(given)) | recorded | given
     if resumes:
         before = flags.defaults | recorded
-        if changed := [n for n in given if n not in _ADJUSTABLE and given[n] != before[n]]:
+        if changed := [n for n in given if n not in ADJUSTABLE and given[n] != before[n]]:
             changes = ", ".join(f"--{n} was {before[n]} and is now {given[n]}" for n in changed)
             raise UsageError(
                 f"{run.path} holds a run with other settings: {changes}. Undo that to resume it, "
@@ -85,9 +86,9 @@ def run_steps(
     replicas: MeshReplicas,
     setup: Setup | None,
 ) -> dict[str, Any]:
-    """Trains up to `--steps`, and returns the last step's metrics."""
+    """Trains up to `--steps` or `--token_budget`, and returns the last step's metrics."""
     options, evaluator = build(loop.RunOptions, values), None
-    agent = setup and setup.agent
+    agent, trackers = setup and setup.agent, build(TrackingOptions, values)
     if options.eval_every:
         if not setup:
             raise UsageError("--eval_every needs an --env.")
@@ -109,10 +110,17 @@ def run_steps(
                     run.describe_data(report)
                 if agent:
                     write_whole(run.model / AGENT_FILE, json.dumps(agent, indent=2) + "\n")
-        done = max(run.saved_steps(), default=0)
-        with progress(flags.command, options.steps, done) as advance:
-            for record in loop.train(trainer, policy, replicas, run, options, evaluator):
+        budget, done = values.get("token_budget"), max(run.saved_steps(), default=0)
+        track = held.enter_context(tracking(run, trackers, values)) if hosts.is_first() else None
+        with (
+            progress("tokens", budget, loop.sampled_tokens(run, done), by="sampled_tokens")
+            if budget
+            else progress(flags.command, options.steps, done)
+        ) as advance:
+            for record in loop.train(trainer, policy, replicas, run, options, evaluator, budget):
                 advance(record)
+                if track:
+                    track(record)
         last = {"step": run.saved_steps()[-1], "run_dir": str(run.path)}
         return last | report | next(iter(run.read_metrics()[-1:]), {})
 
@@ -138,11 +146,16 @@ def _begin(run: RunFolder, command: str, values: Values, held: contextlib.ExitSt
     )
 
 
-def _absolute(names: str) -> str:
+def with_absolute_paths(given: Values) -> Values:
+    paths = {name: absolute(given[name]) for name in _PATHS if given.get(name)}
+    return given | paths | {name: _absolute_code(given[name]) for name in _CODE if given.get(name)}
+
+
+def absolute(names: str) -> str:
     """Makes those of comma-separated names absolute that are files, so a run resumes anywhere."""
     paths = [(name, Path(name.strip()).expanduser()) for name in names.split(",")]
     return ",".join(str(path.resolve()) if name and path.exists() else name for name, path in paths)
 
 
 def _absolute_code(references: str) -> str:
-    return re.sub(r"[^,]+\.py(?=:)", lambda file: _absolute(file[0]), references)
+    return re.sub(r"[^,]+\.py(?=:)", lambda file: absolute(file[0]), references)

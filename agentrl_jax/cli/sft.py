@@ -11,6 +11,7 @@ from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.environments import EnvOptions
 from agentrl_jax.cli.flags import Flags, build
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
+from agentrl_jax.cli.tracking import TrackingOptions
 from agentrl_jax.data.conversations import Conversation, parse_conversation
 from agentrl_jax.data.order import shuffled
 from agentrl_jax.data.records import read_records
@@ -38,6 +39,7 @@ FLAGS = Flags(
         *task_flags.GROUPS,
         RunOptions,
         SftOptions,
+        TrackingOptions,
         UpdateOptions,
         EngineOptions,
     ),

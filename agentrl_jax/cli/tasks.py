@@ -30,6 +30,7 @@ _GENERATED_EVAL_TASKS = 512
 class DataOptions(Options):
     train_data: str | None = option(None, "Comma-separated files, or tfds:NAME/SPLIT.")
     eval_data: str | None = option(None, "The same, for evaluation.")
+    eval_set: str | None = option(None, "Of generated tasks: each name gives another held-out set.")
     limit: int | None = option(None, "Use this many tasks, spread over the sources.", low=1)
 
 
@@ -77,7 +78,10 @@ class Setup:
         env, tasks = self._split("eval_data")
         if not tasks:
             count = self._data.limit or _GENERATED_EVAL_TASKS
-            return env, [_generated(env, f"eval/{i}") for i in range(count)]
+            name = f"eval/{self._data.eval_set}" if self._data.eval_set else "eval"
+            return env, [_generated(env, f"{name}/{i}") for i in range(count)]
+        if self._data.eval_set:
+            raise UsageError("--eval_set is for generated tasks. Remove it, or --eval_data.")
         if self._data.train_data:
             self.report["overlap"] = len(both := overlap(self._read(self._data.train_data), tasks))
             if both:

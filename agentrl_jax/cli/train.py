@@ -10,6 +10,7 @@ from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
+from agentrl_jax.cli.tracking import TrackingOptions
 from agentrl_jax.envs.rules import Limits
 from agentrl_jax.errors import UsageError
 from agentrl_jax.imports import load
@@ -33,7 +34,8 @@ _SETTINGS_OF = {
 
 
 @dataclasses.dataclass(frozen=True)
-class TeacherOptions(Options):
+class TrainOptions(Options):
+    token_budget: int | None = option(None, "Stop early, once this many were sampled.", low=1)
     teacher: str | None = option(None, "A frozen model to distil, with the tokenizer of --model.")
 
 
@@ -45,7 +47,8 @@ GROUPS = (
         RunOptions,
         BatchOptions,
         MethodOptions,
-        TeacherOptions,
+        TrainOptions,
+        TrackingOptions,
     ),
     *(UpdateOptions, Sampling, EngineOptions, DeviceOptions),
 )
@@ -54,6 +57,7 @@ FLAGS = Flags("train", *GROUPS)
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values, folder = resumable.resolve(FLAGS, arguments, preset)
+    build(TrainOptions, values)
     settings, replicas = read_settings(values), MeshReplicas.parse(values["mesh"])
     env, tasks = (setup := task_flags.Setup(values)).training(settings.seed)
     sizes = settings.batch.prompts_per_step, values["max_response_tokens"]

@@ -12,7 +12,7 @@ import chex
 import jax
 import numpy as np
 
-from agentrl_jax import hosts, preemption
+from agentrl_jax import hosts, preemption, reuse
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.executor import Executor
 from agentrl_jax.envs.rules import Rules
@@ -84,7 +84,8 @@ class Engine:
             pages_per_path=self.pool.per_path,
         )
         self.decode_sizes = decode_sizes(options.decode_slots, replicas.chip.platform)
-        self.pick = jax.jit(jax.vmap(functools.partial(_pick, growth), (None, 0, 0)))
+        pick = functools.partial(_pick, growth)
+        self.pick = reuse.shared(lambda: jax.jit(jax.vmap(pick, (None, 0, 0))), pick)
 
     @jax.profiler.annotate_function
     def grow(

@@ -28,6 +28,9 @@ class RunFolder:
         self.trees = self.path / "trees"
         self.predictions = self.path / "predictions"
         self.profile = self.path / "profile"
+        self.tensorboard = self.path / "tensorboard"
+        self.report = self.path / "report.html"
+        self.test = self.path / "test.jsonl"  # A study's predictions.
         self._manifest = self.path / "run.json"
 
     def command(self) -> str | None:

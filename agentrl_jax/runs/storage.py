@@ -53,12 +53,13 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
     partial.replace(path)
 
 
-def append(path: epath.Path, text: str) -> None:
+def append(path: epath.Path, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
     if is_remote(path):  # An object cannot grow.
-        write_whole(path, (path.read_text() if path.exists() else "") + text)
+        write_whole(path, (path.read_bytes() if path.exists() else b"") + data)
     else:
-        with path.open("a") as file:
-            file.write(text)
+        with open(path, "ab") as file:
+            file.write(data)
 
 
 def locked(folder: epath.Path, flag: str = "--run_dir") -> contextlib.AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -78,8 +79,11 @@ def train(
     run: RunFolder,
     options: RunOptions,
     evaluate: Callable[[Params], Evaluation] | None = None,
+    token_budget: int | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Trains from the run's latest checkpoint, or from `policy`, and yields each step's metrics.
+
+    With a `token_budget`, the step that brings the run's sampled tokens to it is the last.
 
     Raises:
       Preempted: after SIGTERM to any host, once the last whole step is saved.
@@ -93,6 +97,7 @@ def train(
         state, progress = _start(trainer.updater, policy, replicas, run, checkpoints, options.seed)
         saved, profiled = progress, options.profile and min(progress.step + 3, options.steps)
         trainer.memory = progress.memory or {}
+        unspent = token_budget - sampled_tokens(run, progress.step) if token_budget else math.inf
         best = _best_so_far(run, options.keep_best)
         checkpoints.best = max(best, key=best.__getitem__, default=None)
 
@@ -117,6 +122,8 @@ def train(
                     run.amend(progress.step, late)
             saved = progress
             for step in range(progress.step + 1, options.steps + 1):
+                if unspent <= 0:
+                    break
                 with traced(run) if step == profiled else contextlib.nullcontext():
                     began, compiled = time.perf_counter(), hardware.compilations()
                     state, position, metrics, trees = trainer.step(state, step, progress.position)
@@ -129,7 +136,9 @@ def train(
                     record["compiles"] = hardware.compilations() - compiled
                     _record(run, record, trees)
                 checkpoints.check()
-                if step % options.save_every == 0 or step in (options.steps, checkpoints.best):
+                unspent -= record.get("sampled_tokens", 0)
+                is_last = step == options.steps or unspent <= 0
+                if is_last or step % options.save_every == 0 or step == checkpoints.best:
                     checkpoints.save(state, saved := progress)
                 yield record
                 if any(hosts.exchange(preemption.requested())):
@@ -139,6 +148,12 @@ def train(
                 checkpoints.save(state, progress)
             resumes = f"The run resumes after step {progress.step}."
             raise type(stop)(f"{stop} {resumes}".strip()) from stop.__cause__
+
+
+def sampled_tokens(run: RunFolder, step: int) -> int:
+    """By the end of `step`. All hosts must call it, and only the first reads the metrics."""
+    records = run.read_metrics() if hosts.is_first() else []
+    return hosts.exchange(sum(r["sampled_tokens"] for r in records if r["step"] <= step))[0]
 
 
 def _start(

@@ -13,7 +13,7 @@ from agentrl_jax.envs.reward import Score
 from agentrl_jax.envs.rules import EVENTS
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.text.tokenizer import Tokenizer
-from agentrl_jax.training.updater import Example
+from agentrl_jax.training.updater import Example, on_turns
 from agentrl_jax.tree.turns import ROOT
 
 _TOTALS = (*EVENTS, "sampled_tokens", "prefilled_tokens", "evictions")
@@ -72,10 +72,13 @@ def advantage_size(examples: Sequence[Example]) -> float:
 
 
 def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A trained tree as JSON. Each node's text is split into sampled and given parts."""
-    tree, credit, _ = example
+    """A trained tree as JSON. Each node's text is split into sampled and given parts.
+
+    A turn's advantage is the mean over its tokens, in all the rows that have it.
+    """
+    tree, credit, by_token = example
     assert credit is not None
-    nodes = []
+    nodes, advantages = [], on_turns(tree, credit).turn_advantage
     for node in tree.paths:
         tokens, sampled = tree.tokens[tree.span(node)], tree.sampled[tree.span(node)]
         cuts = np.flatnonzero(np.diff(sampled)) + 1
@@ -85,6 +88,7 @@ def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> d
             if len(ids)
         ]
         episode = rollout.episodes.get(node)
+        own = [] if by_token is None else by_token[tree.span(node)][sampled].tolist()
         nodes.append(
             {
                 "id": node,
@@ -92,7 +96,7 @@ def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> d
                 "parts": parts,
                 "entropy": float(tree.entropy[node]),
                 "value": float(credit.value[node]),
-                "advantage": float(credit.turn_advantage[node] + credit.row_advantage[node]),
+                "advantage": float(advantages[node]) + statistics.fmean(own or [0]),
                 "reward": float(tree.reward[node]) if node in tree.leaves or episode else None,
                 "turn_reward": float(tree.data["turn_reward"][node]),
                 "fresh": bool(tree.fresh[node]),

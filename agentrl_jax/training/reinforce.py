@@ -102,10 +102,8 @@ class Reinforce:
                 Scorer(forward, replicas, lengths).trees, teacher.params
             )
 
-        def credit(turns: Turns) -> Credit:
-            return jax.vmap(method.credit, axis_name=TREES)(turns)
-
         # Every host credits all trees, since each must know the whole mini-batch to pack it.
+        credit = functools.partial(_credit_of_all, method.credit)
         self._credit = replicas.local().compile(credit, (SAME,), SAME)
 
     def step(self, state: TrainState, step: int, position: int) -> StepResult:
@@ -224,3 +222,7 @@ class Reinforce:
         return stages.last_turn_first(
             train, lambda state, trees: updater.scorer.trees(state.policy, trees), state, examples
         )
+
+
+def _credit_of_all(credit: Callable[[Turns], Credit], turns: Turns) -> Credit:
+    return jax.vmap(credit, axis_name=TREES)(turns)

@@ -161,7 +161,7 @@ class Updater:
             rows = tree.rows(width)
             own = slice(at, at := at + len(rows.leaf))
             if self._objective.turns_once:
-                credit = credit and _on_turns(tree, credit)
+                credit = credit and on_turns(tree, credit)
                 rows = rows._replace(mask=rows.mask & _in_first_row(rows.node))
             mask[own], logprobs[own] = rows.mask, tree.logprobs[rows.place]
             if credit:
@@ -264,7 +264,7 @@ class Updater:
         return state, {"learning_rate": rate} | _metrics(batches, results, step)
 
 
-def _on_turns(tree: Tree, credit: estimators.Credit) -> estimators.Credit:
+def on_turns(tree: Tree, credit: estimators.Credit) -> estimators.Credit:
     """Gives each turn the mean of its rows' advantages, in their place."""
     totals, counts = np.zeros((2, len(tree.parent)), np.float32)
     for leaf in tree.leaves:

@@ -1,0 +1,1 @@
+"""From run folders to pictures and tables. It imports no JAX."""

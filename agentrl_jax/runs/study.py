@@ -1,0 +1,63 @@
+"""The layout of a study's folder: one run for each arm and seed, with its test predictions."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+from agentrl_jax.errors import UsageError
+from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from agentrl_jax.runs.storage import locate, write_whole
+
+START = "start"  # In the place of an arm's name: the model before RL.
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """What `study.json` holds.
+
+    Attributes:
+      settings: all that must stay the same while the study is resumed, apart from `arms`.
+      arms: each one's flags, in the order of the tables.
+      seeds: of the runs that are tested.
+      tuning: per arm, the validation score of each learning rate, keyed by its `repr`.
+    """
+
+    settings: dict[str, Any]
+    arms: dict[str, dict[str, Any]]
+    seeds: list[int]
+    tuning: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+
+    def best_rate(self, arm: str) -> float | None:
+        """Of equally good rates, the lowest."""
+        scores = self.tuning.get(arm, {})
+        return float(max(sorted(scores, key=float), key=scores.__getitem__)) if scores else None
+
+
+class StudyFolder:
+    def __init__(self, path: str | os.PathLike):
+        self.path = locate(path)
+        self._manifest = self.path / "study.json"
+
+    def read(self) -> Design | None:
+        try:
+            fields = json.loads(self._manifest.read_bytes())
+            check_format(fields.pop("format_version"), self.path)
+            return Design(**fields)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+            raise UsageError(f"Cannot read {self._manifest}: {error!r}") from error
+
+    def write(self, design: Design) -> None:
+        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(design)}
+        write_whole(self._manifest, json.dumps(fields, indent=2) + "\n")
+
+    def run(self, arm: str, seed: int) -> RunFolder:
+        return RunFolder(self.path / arm / f"seed{seed}")
+
+    def trial(self, arm: str, rate: float) -> RunFolder:
+        return RunFolder(self.path / arm / f"rate{rate!r}")
+
+    def has_checkpoints(self) -> bool:
+        return any(RunFolder(path.parent).saved_steps() for path in self.path.glob("*/*/run.json"))
