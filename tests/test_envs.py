@@ -70,7 +70,7 @@ def test_lookup_questions_are_solved_by_following_their_own_facts():
     for task in tasks:
         name, *relations = task.question.rstrip("?").split()
         for relation in relations:
-            words = lookup.search(task, name).split()
+            words = lookup.page(task, name).split()
             name = words[words.index(relation) + 1]
         assert (name,) == task.answers
     assert {task.source for task in tasks} == {"1_hop", "2_hop", "3_hop"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from agentrl_jax.envs.builtin.lookup import NAMES, POOLS, demonstrate, lookup_task, search
+from agentrl_jax.envs.builtin.lookup import POOLS, WORDS, demonstrate, lookup_task, page
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import init_params
@@ -22,12 +22,12 @@ _TEMPLATE = (
 )
 
 
-def write_tiny_policy(folder: Path, seed: int) -> None:
+def write_tiny_policy(folder: Path, seed: int, context: int = 160) -> None:
     """Writes a Hugging Face folder with a decoder of two layers, 64 wide."""
     import sentencepiece
 
     # Names and tags are one token each, so that copying a name is one step.
-    words = [*NAMES, *POOLS, "\\boxed{", *(f"<{end}{tag}>" for tag in _TAGS for end in ("", "/"))]
+    words = [*WORDS, *POOLS, "\\boxed{", *(f"<{end}{tag}>" for tag in _TAGS for end in ("", "/"))]
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(_transcript(f"tokenizer/{i}") for i in range(200)),
         model_writer=(model := io.BytesIO()),
@@ -49,7 +49,7 @@ def write_tiny_policy(folder: Path, seed: int) -> None:
         num_attention_heads=4,
         num_key_value_heads=4,
         head_dim=16,
-        max_position_embeddings=160,
+        max_position_embeddings=context,
         tie_word_embeddings=True,
         initializer_range=0.06,  # At the usual 0.02, it takes longer to learn to copy.
     )
@@ -71,7 +71,7 @@ def _transcript(world: str) -> str:
     for move in demonstrate(task, random.Random(world)):
         text += f"<think>{move.thought}</think>"
         if query := move.arguments.get("query"):
-            text += f"<search>{query}</search> {search(task, query)}"
+            text += f"<search>{query}</search> {page(task, query)}"
         else:
             text += f"<answer>\\boxed{{{move.answer}}}</answer>"
-    return f"{text} {search(task, '')}"
+    return f"{text} {page(task, '')}"
