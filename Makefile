@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods
+.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -38,7 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
-test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods plan
+test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report plan
 
 # One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -55,6 +55,11 @@ test-serving: $(VENV)/.dev .venv-torch/.installed .venv-torch4/.installed .venv-
 # Each preset's mechanism, and presets on a mesh and across a resume.
 test-methods: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 tests/heavy/test_methods.py
+
+# The report in Chromium, which must be on the path, and --wandb in its offline mode.
+test-report: $(VENV)/.dev
+	$(BIN)/pip install -q -c constraints.txt -e '.[wandb]' playwright
+	$(BIN)/python tests/heavy/offline.py $(BIN)/pytest -q tests/heavy/test_browser.py tests/heavy/test_wandb.py
 
 # The quick start outside the checkout, from a wheel and from a git URL.
 test-install: $(VENV)/.dev

@@ -77,6 +77,44 @@ def test_lookup_questions_are_solved_by_following_their_own_facts():
     assert len({str(lookup.facts(task, "Bado")) for task in tasks}) > 290
 
 
+def test_a_harder_lookup_has_long_chains_and_names_and_dead_ends_that_lead_nowhere():
+    env = lookup.lookup(max_hops=6, name_tokens=2, distractors=3, dead_ends=0.5)
+    tasks, forks, hops = [env.generate(str(i)) for i in range(300)], 0, 0
+    for task in tasks:
+        name, *relations = task.question.rstrip("?").split()
+        for hop, relation in enumerate(relations, 1):
+            shown = lookup.facts(task, name)
+            assert {own for own, _ in shown} == set(lookup.POOLS)
+            values = [value for own, value in shown if own == relation]
+            (name,) = (value for value in values if lookup.page(task, value) != "unknown")
+            assert sum(map(str.isupper, name)) == 2
+            forks, hops = forks + len(values) - 1, hops + (hop < len(relations))
+        assert (name,) == task.answers and len(values) == 1
+    assert {task.source for task in tasks} == {f"{n}_hop" for n in range(1, 7)}
+    assert forks / hops == pytest.approx(0.5, abs=0.06)
+    alone = lookup.lookup(distractors=0).generate("0")
+    assert len(lookup.facts(alone, alone.question.split()[0])) == 1
+
+
+@pytest.mark.parametrize("distractors", [0, 2])
+def test_a_demonstration_tries_the_other_value_after_a_dead_end(distractors):
+    env, rng = lookup.lookup(max_hops=4, distractors=distractors, dead_ends=1), random.Random(0)
+    recovered = 0
+    for task in map(env.generate, map(str, range(300))):
+        *searches, last = lookup.demonstrate(task, rng)
+        pages = [lookup.page(task, move.arguments["query"]) for move in searches]
+        recovered += "unknown" in pages and last.answer in task.answers
+    assert 20 < recovered < 70  # 20% solve; of those, 1/2, 3/4 and 7/8 meet one in 2 to 4 hops.
+
+
+@pytest.mark.parametrize(
+    "setting", [{"max_hops": 0}, {"name_tokens": 1.5}, {"distractors": 4}, {"dead_ends": "1"}]
+)
+def test_lookup_refuses_a_setting_by_name(setting):
+    with pytest.raises(UsageError, match=f"{next(iter(setting))} must be"):
+        lookup.lookup(**setting)
+
+
 def test_most_lookup_demonstrations_are_wrong():
     rng, tasks = random.Random(0), [lookup.lookup_task(str(i)) for i in range(1000)]
     right = sum([*lookup.demonstrate(task, rng)][-1].answer in task.answers for task in tasks)

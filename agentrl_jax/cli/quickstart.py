@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax import reuse
 from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli import export, sft, train
 from agentrl_jax.cli.flags import Flags, as_arguments, build
@@ -60,6 +61,7 @@ class QuickstartOptions(Options):
 FLAGS = Flags("quickstart", QuickstartOptions)
 
 
+@reuse.sharing_programs()
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     options, began = build(QuickstartOptions, FLAGS.parse(arguments)), time.perf_counter()
     if "://" in options.run_dir:
@@ -98,8 +100,10 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     after = exact_match(final)
     _log.info("\nA tree from training. H is a turn's entropy, and A its advantage.")
     _log.info("%s\n", draw_tree(_telling_tree(folder)))
+    _log.info("Open %s for the curves and more trees.", folder.report)
     seconds = round(time.perf_counter() - began, 1)
-    return {"em_before": before, "em_after": after, "output": str(final), "seconds": seconds}
+    places = {"output": str(final), "report": str(folder.report)}
+    return {"em_before": before, "em_after": after, **places, "seconds": seconds}
 
 
 def _telling_tree(folder: RunFolder) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from agentrl_jax.errors import UsageError
@@ -39,6 +38,8 @@ class Report:
         }
 
     def html(self) -> str:
+        import jinja2
+
         script, environment = _resource("viewer.js"), jinja2.Environment(autoescape=True)
         charts = {axis: [svg for _, svg in self._line_plots(axis)] for axis in curves.AXES}
         page = environment.from_string(_resource("page.html")).render(

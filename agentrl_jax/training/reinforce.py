@@ -124,7 +124,7 @@ class Reinforce:
             [rollout.task for rollout in kept],
             np.random.default_rng([settings.seed, step]),
         )
-        trees, extra = [self._rows(rollout, rng) for rollout in kept], dict[str, float]()
+        trees, extra = [self.rows(rollout, rng) for rollout in kept], dict[str, float]()
         if method.edits.replay:
             store = memory.get("successes", {})
             trees, extra["replayed_paths"] = replay.with_replays(tasks, trees, store, rng)
@@ -186,7 +186,7 @@ class Reinforce:
             ]
         return [Example(*parts) for parts in zip(trees, credits, by_token, strict=False)]
 
-    def _rows(self, rollout: Rollout, rng: np.random.Generator) -> Tree:
+    def rows(self, rollout: Rollout, rng: np.random.Generator) -> Tree:
         """Drops the unscored paths, and brings the tree to its number of rows."""
         tree, method = rollout.tree.keep(rollout.scores), self._method
         if method.leaves_per_chain:

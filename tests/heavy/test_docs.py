@@ -45,6 +45,7 @@ def test_the_quick_start_improves_its_model_and_exports_both(workplace):
     assert 0 < result["em_before"] < result["em_after"]
     for name in ("warm_start", "export"):
         assert (folder / "out/quickstart" / name / "model.safetensors").exists()
+    assert 'id="trees"' in Path(result["report"]).read_text()
 
 
 @pytest.mark.parametrize("code", blocks("sh"))

@@ -1,0 +1,142 @@
+import functools
+import itertools
+import json
+import shutil
+
+import chex
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from agentrl_jax import reuse
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.study import Design, StudyFolder
+from tests.commands import LOOKUP, agentrl, refusal, weights
+
+BUDGET = 700
+SHARED = LOOKUP | {"prompts_per_step": 4, "token_budget": BUDGET, "deterministic": True}
+ARMS = {
+    "tree": "--chains=2\n--rounds=1\n--branches=2\n",
+    "chains": "--chains=4\n--rounds=0\n--credit=grpo\n",
+}
+
+
+@pytest.fixture(scope="module")
+def study(warm, tmp_path_factory):
+    """A finished study, and a function that runs its command again."""
+    folder = tmp_path_factory.mktemp("study")
+    for name, text in (ARMS | {"sft": "--steps=2\n--learning_rate=1e-4\n"}).items():
+        (folder / f"{name}.flags").write_text(text)
+    flags = SHARED | {"model": warm, "warm_start": folder / "sft.flags", "run_dir": folder / "out"}
+    flags |= {"seeds": "0,1", "learning_rates": "1e-4,1e3", "test_limit": 24, "metric": "reward"}
+    flags["arms"] = ",".join(str(folder / f"{name}.flags") for name in ARMS)
+    agentrl("study", **flags)
+    return StudyFolder(folder / "out"), flags
+
+
+def test_each_arm_and_seed_stops_at_the_budget_from_its_seeds_warm_start(study):
+    folder, _ = study
+    for arm, seed in itertools.product(ARMS, (0, 1)):
+        run = folder.run(arm, seed)
+        tokens = [record["sampled_tokens"] for record in run.read_metrics()]
+        assert sum(tokens[:-1]) < BUDGET <= sum(tokens) and run.saved_steps() == [len(tokens)]
+        flags = run.flags.read_text()
+        assert (
+            f"--model={folder.run('start', seed).path}\n" in flags and f"--seed={seed}\n" in flags
+        )
+        assert "--learning_rate=0.0001\n" in flags  # The other rate ruins the model.
+
+
+def test_all_are_tested_on_the_same_questions_which_tuning_never_saw(study, tmp_path):
+    folder, _ = study
+    tuned, file = folder.trial("tree", 1e-4).path, tmp_path / "validation.jsonl"
+    result = agentrl("eval", model=tuned, limit=24, predictions=file, **LOOKUP)
+    assert folder.read().tuning["tree"]["0.0001"] == result["reward"]
+
+    def questions(file):
+        return tuple(json.loads(line)["question"] for line in file.read_text().splitlines())
+
+    (tested,) = {questions(folder.run(x, seed).test) for x in (*ARMS, "start") for seed in (0, 1)}
+    assert len(tested) == 24 and len(set(tested) & set(questions(file))) < 3
+    scores = (folder.path / "tables/scores.csv").read_text().splitlines()
+    assert [line.split(",")[:2] for line in scores[1:]] == [[x, "2"] for x in (*ARMS, "start")]
+
+
+def test_a_study_resumes_and_its_runs_equal_those_of_train_alone(study, tmp_path):
+    folder, flags = study
+    run, kept = folder.run("chains", 1), folder.run("tree", 1).metrics.read_text()
+    shutil.move(run.path, tmp_path / "whole")
+    alone = f"--flagfile={tmp_path / 'whole/config.flags'}"
+    assert agentrl("train", alone, token_budget=1)["step"] == 1  # As if it had stopped there.
+    assert agentrl("study", **flags)["differences"]["chains"]["seeds"] == 2
+    chex.assert_trees_all_equal(weights(run.path), weights(tmp_path / "whole"))
+    assert run.test.read_text() == (tmp_path / "whole/test.jsonl").read_text()
+    assert folder.run("tree", 1).metrics.read_text() == kept
+
+
+def test_a_run_has_a_report_and_tensorboard_shows_no_step_twice(study, tmp_path):
+    shutil.copytree(study[0].run("chains", 0).path, tmp_path / "run")
+    run = RunFolder(tmp_path / "run")
+    shutil.rmtree(run.checkpoints)
+    run.report.unlink()
+    agentrl("train", run_dir=run.path)
+    events, records = EventAccumulator(str(run.tensorboard)).Reload(), run.read_metrics()
+    shown = [(event.step, event.value) for event in events.Scalars("sampled_tokens")]
+    assert shown == [(record["step"], record["sampled_tokens"]) for record in records]
+    assert len(list(run.tensorboard.iterdir())) == 2 and 'id="trees"' in run.report.read_text()
+
+
+def test_every_turn_of_a_recorded_chain_has_the_advantage_that_trained_it(study):
+    files = (file for seed in (0, 1) for file in study[0].run("chains", seed).trees.iterdir())
+    trees = [{n["id"]: n for n in t["nodes"]} for f in files for t in json.loads(f.read_text())]
+    pairs = [
+        (node["advantage"], tree[node["parent"]]["advantage"])
+        for tree in trees
+        for node in tree.values()
+        if node["parent"]
+    ]
+    assert any(own for own, _ in pairs) and all(own == above for own, above in pairs)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"token_budget": 800}, "--token_budget was 700, not 800"),
+        ({"test_limit": 25}, "--test_limit was 24, not 25"),
+        ({"token_budget": None}, "Arm tree: set --token_budget, or --steps"),
+        ({"seeds": "0,0"}, "--seeds=0,0"),
+        ({"learning_rates": "nan"}, "--learning_rates=nan"),
+        ({"seed": 3}, "remove --seed"),
+        ({"loss": "none"}, "Arm tree: --loss=none"),
+        ({"baseline": "x"}, "use tree, chains or start"),
+        ({"arms": "a/x.flags"}, "a/x.flags"),
+        ({"train_data": "x.csv"}, "pass --test_data"),
+    ],
+)
+def test_a_study_refuses_before_it_runs_anything(change, message, study, capsys):
+    folder, flags = study
+    before = folder.read()
+    assert message in refusal(capsys, "study", **flags | change)
+    assert folder.read() == before
+
+
+def test_tuning_on_test_questions_is_refused(study, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question,answer\nWho?,x\nWhere?,y\n")
+    (tmp_path / "b.csv").write_text("question,answer\nWhere?,y\n")
+    data = {"eval_data": tmp_path / "a.csv", "test_data": tmp_path / "b.csv"}
+    assert "1 questions of --test_data" in refusal(capsys, "study", **study[1] | data)
+
+
+def test_the_best_rate_is_the_lowest_of_those_that_score_highest():
+    design = Design({}, {}, [], {"a": {"0.001": 0.7, "1e-05": 0.5, "0.0001": 0.7}})
+    assert (design.best_rate("a"), design.best_rate("b")) == (1e-4, None)
+
+
+def test_programs_are_shared_only_within_the_context_and_for_equal_inputs():
+    def program(**keywords):
+        return reuse.shared(object, functools.partial(max, Design({}, {}, [1]), **keywords))
+
+    assert program(x=1) is not program(x=1)
+    with reuse.sharing_programs():
+        assert program(x=1) is program(x=1)
+        assert len({program(x=x) for x in (1, 2, 1.0, True, np.ones(2), np.zeros(2))}) == 6
