@@ -96,14 +96,19 @@ function offer(id, items, name, first, onChoice) {
   (byId(id).onchange = () => onChoice(items[byId(id).selectedIndex]))();
 }
 
-// A tree whose paths earned different rewards shows the most, so the viewer opens on the last such.
-const isVaried = (tree) => new Set(tree.nodes.map((node) => node.reward).filter((x) => x !== null)).size > 1;
+// The viewer opens on the tree that shows the most: different rewards, and many branch points.
+function interest(tree) {
+  const rewards = new Set(tree.nodes.map((node) => node.reward).filter((x) => x !== null));
+  const parents = tree.nodes.map((node) => node.parent);
+  return (rewards.size > 1) * (1 + new Set(parents.filter((id, i) => parents.indexOf(id) < i)).size);
+}
+const lastBest = (scores) => scores.lastIndexOf(Math.max(...scores));
 
 function showRun(run) {
   byId("coverage").textContent = `${run.steps.length} of ${run.recorded} recorded steps`;
-  const varied = run.steps.findLastIndex((step) => step.trees.some(isVaried));
-  offer("step", run.steps, (step) => step.step, varied < 0 ? run.steps.length - 1 : varied, (step) =>
-    offer("tree", step.trees, (_, i) => i + 1, Math.max(step.trees.findIndex(isVaried), 0), drawTree));
+  const first = lastBest(run.steps.map((step) => Math.max(...step.trees.map(interest))));
+  offer("step", run.steps, (step) => step.step, first, (step) =>
+    offer("tree", step.trees, (_, i) => i + 1, lastBest(step.trees.map(interest)), drawTree));
 }
 
 if (byId("run")) offer("run", JSON.parse(byId("data").textContent), (run) => run.name, 0, showRun);

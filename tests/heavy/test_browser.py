@@ -79,7 +79,7 @@ def test_seeds_have_a_band_and_the_axis_arms_and_trees_can_be_chosen(open_report
     page = open_report(*runs)
     assert "a, seed 1: Failing tools: 10,000 calls" in page.inner_text("#warnings")
     reward = page.locator('svg[aria-label="Reward"]:visible')
-    assert reward.locator("polygon").count() == 1 and "10k" in reward.text_content()
+    assert reward.locator("polygon").count() == 1 and "8k" in reward.text_content()
     page.select_option("#axis", "Sampled tokens")
     assert "800k" in reward.text_content() and reward.locator("polyline:visible").count() == 2
     page.uncheck('.arm input[value="0"]')
