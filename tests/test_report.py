@@ -13,6 +13,7 @@ from agentrl_jax.report import comparison, curves
 from agentrl_jax.report.loading import load
 from agentrl_jax.report.symptoms import symptoms
 from agentrl_jax.report.tables import Column, Table
+from agentrl_jax.runs.study import Design, StudyFolder
 from tests.commands import agentrl, refusal
 from tests.made_up_runs import MARKUP, tree, write_run
 
@@ -29,7 +30,7 @@ def test_runs_share_an_arm_only_if_they_differ_in_nothing_but_the_seed(tmp_path)
         write_run(tmp_path / "a/run", [{}], 0, chains=2),
         write_run(tmp_path / "b/run", [{}], 0, chains=2),  # The same seed is no replication.
         write_run(tmp_path / "dapo/0", [{}], 0, chains=3),
-        write_run(tmp_path / "dapo/1", [{}], 1, chains=3),
+        write_run(tmp_path / "dapo/1", [{}], 1, chains=3, decode_slots=8),
     ]
     found = {arm.name: len(arm.runs) for arm in arms(*runs, runs[0])}
     assert found == {"grpo": 2, "other_model": 1, "run (3)": 1, "run (4)": 1, "dapo": 2}
@@ -111,6 +112,27 @@ def test_means_spread_and_paired_intervals_by_hand(tmp_path):
     assert turned.differences["base"].mean == -50
 
 
+def test_a_studys_tables_leave_out_unfinished_runs_and_say_what_they_cannot_compare(tmp_path):
+    study = StudyFolder(tmp_path)
+    study.write(Design({"metric": "em", "baseline": "b"}, {"a": {}, "b": {}, "c": {}}, [0, 1]))
+    for arm, seed, steps, em in ("a", 0, 9, 0), ("a", 1, 4, 0), ("b", 0, 9, 1), ("c", 1, 9, 1):
+        run = write_run(study.run(arm, seed).path, [{}] * steps, seed, {"s": [em, em]})
+        (run.predictions / f"{steps}.jsonl").replace(run.test)
+    write_run(study.run("b", 1).path, [{}], 1, {"s": [0, 0]})  # It has only been validated.
+    result = agentrl("report", run_dir=tmp_path, tables=tmp_path / "tables")
+    assert {arm: own["mean"] for arm, own in result["differences"].items()} == {"a": -100}
+    assert result["warnings"] == [
+        "a: its seeds have from 4 to 9 steps.",
+        "b: 1 unfinished run(s) are left out of the tables.",
+        "c: it shares no seed, or no question, with b.",
+    ]
+    assert "\nb,,9.0,900.0," in (tmp_path / "tables/costs.csv").read_text()
+    warnings = agentrl("report", run_dir=tmp_path, metric="reward_x")["warnings"]
+    assert {"c, seed 1: no prediction has a reward_x.", "--baseline=b: no such arm has scores."} < {
+        *warnings
+    }
+
+
 def test_names_stay_text_in_every_form_of_a_table():
     table = Table("t", "T", [Column("=A"), Column("x", "+.1f")], [["-1+a_b|\\{%\n", -1.25]])
     table.rows.append(["[b]", math.nan])
@@ -142,7 +164,6 @@ def test_a_report_refuses_what_it_cannot_read_or_must_not_replace(tmp_path, caps
     assert "neither a run nor a study" in refusal(capsys, "report", run_dir=tmp_path)
     assert "--output is required" in refusal(capsys, "report", f"{run.path}", f"{run.path}")
     assert "something else" in refusal(capsys, "report", run_dir=run.path, output=run.metrics)
-    assert "run has test scores" in refusal(capsys, "report", run_dir=run.path, baseline="x")
     assert "--metric=acc" in refusal(capsys, "report", run_dir=run.path, metric="acc")
     assert len(run.read_metrics()) == 1
     (run.predictions / "1.jsonl").write_text("{")

@@ -9,7 +9,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from agentrl_jax import reuse
+from agentrl_jax.cli.study_design import Plan
+from agentrl_jax.errors import UsageError
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.storage import write_whole
 from agentrl_jax.runs.study import Design, StudyFolder
 from tests.commands import LOOKUP, agentrl, refusal, weights
 
@@ -101,11 +104,15 @@ def test_every_turn_of_a_recorded_chain_has_the_advantage_that_trained_it(study)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"token_budget": 800}, "--token_budget was 700, not 800"),
+        ({"token_budget": 800}, "whose --token_budget was 700, not 800"),
         ({"test_limit": 25}, "--test_limit was 24, not 25"),
         ({"token_budget": None}, "Arm tree: set --token_budget, or --steps"),
         ({"seeds": "0,0"}, "--seeds=0,0"),
         ({"learning_rates": "nan"}, "--learning_rates=nan"),
+        ({"learning_rates": "1e-4"}, "--learning_rates was"),
+        ({"warm_start": None}, "whose --learning_rate was 0.0001, not None"),
+        ({"eval_set": "test"}, "kept for the final scores"),
+        ({"test_data": "missing.csv"}, "missing.csv"),
         ({"seed": 3}, "remove --seed"),
         ({"loss": "none"}, "Arm tree: --loss=none"),
         ({"baseline": "x"}, "use tree, chains or start"),
@@ -125,6 +132,31 @@ def test_tuning_on_test_questions_is_refused(study, tmp_path, capsys):
     (tmp_path / "b.csv").write_text("question,answer\nWhere?,y\n")
     data = {"eval_data": tmp_path / "a.csv", "test_data": tmp_path / "b.csv"}
     assert "1 questions of --test_data" in refusal(capsys, "study", **study[1] | data)
+
+
+def test_a_setting_is_fixed_only_once_something_saved_depends_on_it(tmp_path, caplog):
+    folder, data = StudyFolder(tmp_path / "out"), tmp_path / "test.csv"
+
+    def plan(text="", answer="x", **flags):
+        (tmp_path / "a.flags").write_text("")
+        (tmp_path / "b.flags").write_text(text)
+        data.write_text(f"question,answer\nWho?,{answer}\n")
+        arms = f"{tmp_path}/a.flags,{tmp_path}/b.flags"
+        given = {"arms": arms, "model": "m", "steps": 1, "test_data": str(data)} | flags
+        folder.write(Plan(folder, given).design)
+
+    plan(model="mistyped", test_limit=1)
+    plan()
+    write_whole(folder.run("start", 0).test, "")
+    plan("--max_turns=2")
+    assert "The arms differ in --max_turns" in caplog.text
+    with pytest.raises(UsageError, match="a start whose --model was m, not other"):
+        plan(model="other")
+    with pytest.raises(UsageError, match="--test_data checksum was"):
+        plan(answer="y")
+    write_whole(folder.run("b", 0).test, "")
+    with pytest.raises(UsageError, match="an arm b whose --max_turns was 2, not 3"):
+        plan("--max_turns=3")
 
 
 def test_the_best_rate_is_the_lowest_of_those_that_score_highest():

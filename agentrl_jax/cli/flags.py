@@ -99,6 +99,10 @@ def build(group: type[Group], values: Mapping[str, Any]) -> Group:
     return group(**{f.name: values[f.name] for f in dataclasses.fields(group) if f.name in values})
 
 
+def names_of(*groups: type[Options]) -> set[str]:
+    return {field.name for group in groups for field in dataclasses.fields(group)}
+
+
 def require(values: Mapping[str, Any], name: str) -> Any:
     if not values[name]:
         raise UsageError(f"--{name} is required.")

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.cli.flags import Flags, build, names_of, require
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 from agentrl_jax.report.comparison import ComparisonOptions
@@ -14,6 +14,7 @@ from agentrl_jax.report.page import GENERATOR, Report
 from agentrl_jax.runs.drawing import printable
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import locate, write_whole
+from agentrl_jax.runs.study import StudyFolder
 
 _log = logging.getLogger(__name__)
 
@@ -29,10 +30,12 @@ FLAGS = Flags("report", ReportOptions, ComparisonOptions, positional="run_dir")
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
-    values = FLAGS.parse(arguments)
+    values = FLAGS.defaults | (given := FLAGS.given(arguments))
     options, paths = build(ReportOptions, values), require(values, "run_dir").split(",")
     if len(paths) > 1:
         require(values, "output")
+    elif design := StudyFolder(paths[0]).read():
+        values |= {name: design.settings[name] for name in names_of(ComparisonOptions)} | given
     output = locate(options.output) if options.output else RunFolder(paths[0]).report
     try:
         if output.exists() and GENERATOR.encode() not in output.read_bytes()[:200]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from agentrl_jax import hosts
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, require
+from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, names_of, require
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.cli.tasks import Setup
@@ -21,22 +21,13 @@ from agentrl_jax.errors import UsageError
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
-from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.runs.storage import locked, write_whole
 from agentrl_jax.training import loop
 from agentrl_jax.training.evaluation import Evaluator
 from agentrl_jax.training.policy import Policy, open_policy
 
-# These do not change what a run learns, beyond rounding, so they may differ when it resumes.
-ADJUSTABLE = {
-    *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
-    *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
-    *("tool_timeout", "tool_workers", "deterministic", "profile", "unsafe_code"),
-    *("judge_url", "judge_rate", "judge_cache", "keep_best", "token_budget", "eval_set"),
-    *("tensorboard", "wandb"),
-    *("retriever_url", "retriever_timeout", "retriever_patience"),
-}
-_OF_THE_LAUNCH = {field.name for field in dataclasses.fields(DeviceOptions)}
+_OF_THE_LAUNCH = names_of(DeviceOptions)
 _SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.
 _PATHS = ("model", "train_data", "eval_data", "corpus", "teacher")
 _CODE = ("env", "tools", "reward", "method", "branching", "credit", "loss", "similarity")

@@ -53,12 +53,13 @@ class Comparison(NamedTuple):
     tables: list[Table]
     baseline: str | None
     differences: dict[str, Difference]
+    warnings: list[str]
 
 
 def compare(arms: Sequence[Arm], options: ComparisonOptions) -> Comparison:
     """Exact match and F1 are in percent."""
     metric, scale = options.metric, 100 if options.metric in ("em", "f1") else 1
-    scores, calls = dict[str, Scores](), dict[str, Scores]()
+    scores, calls, warnings = dict[str, Scores](), dict[str, Scores](), list[str]()
     for arm in arms:
         for run in arm.runs:
             rows = run.predictions()
@@ -66,13 +67,21 @@ def compare(arms: Sequence[Arm], options: ComparisonOptions) -> Comparison:
                 scores.setdefault(arm.name, {})[run.seed] = own
                 counts = (row.get("tool_calls") for row in rows)
                 calls.setdefault(arm.name, {})[run.seed] = _by_question(rows, counts, 1)
-    if options.baseline and options.baseline not in scores:
-        known = ", ".join(scores) or "no arm"
-        raise UsageError(f"--baseline={options.baseline}: {known} has test scores of {metric}.")
-    baseline = options.baseline or next(iter(scores), None)
+            elif rows:
+                warnings.append(f"{arm.name}, seed {run.seed}: no prediction has a {metric}.")
+        steps = [len(run.records) for run in arm.runs if not run.awaits_test]
+        if waiting := len(arm.runs) - len(steps):
+            warnings.append(f"{arm.name}: {waiting} unfinished run(s) are left out of the tables.")
+        if steps and max(steps) > 2 * min(steps):
+            warnings.append(f"{arm.name}: its seeds have from {min(steps)} to {max(steps)} steps.")
+    baseline = options.baseline if options.baseline in scores else next(iter(scores), None)
+    if options.baseline not in (None, baseline):
+        warnings.append(f"--baseline={options.baseline}: no such arm has scores.")
     others = ((name, own) for name, own in scores.items() if name != baseline)
     found = {name: difference(own, scores[str(baseline)]) for name, own in others}
     differences = {name: own for name, own in found.items() if own}
+    for name in (name for name in found if name not in differences):
+        warnings.append(f"{name}: it shares no seed, or no question, with {baseline}.")
     label, digits = (f"{metric}, %", ".1f") if scale > 1 else (metric, ".3f")
     tables = [
         _score_table(scores, calls, label, digits),
@@ -80,7 +89,7 @@ def compare(arms: Sequence[Arm], options: ComparisonOptions) -> Comparison:
         _cost_table(arms),
         _tuning_table(arms),
     ]
-    return Comparison([table for table in tables if table.rows], baseline, differences)
+    return Comparison([table for table in tables if table.rows], baseline, differences, warnings)
 
 
 def difference(arm: Scores, baseline: Scores) -> Difference | None:
@@ -153,7 +162,8 @@ def _cost_table(arms: Sequence[Arm]) -> Table:
     totals = {"sampled_tokens": "Sampled tokens", "tool_calls": "Tool calls", "step_s": "Seconds"}
     rows = []
     for name, runs, _, is_start in arms:
-        if not is_start and runs[0].records:
+        runs = [run for run in runs if run.records and not run.awaits_test]
+        if runs and not is_start:
             spent = [[len(run.records), *(sum(run.values(x)) for x in totals)] for run in runs]
             rate = float(runs[0].flags.get("learning_rate", "nan"))
             rows.append([name, rate, *np.median(spent, axis=0).tolist()])

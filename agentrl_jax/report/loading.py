@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from agentrl_jax.errors import UsageError
-from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.runs.study import START, StudyFolder
-
-_OF_ONE_RUN = ("seed", "run_dir", "steps", "token_budget", "mesh", "wandb")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +21,7 @@ class Run:
     seed: int
     flags: dict[str, str]
     records: list[dict[str, Any]]
+    awaits_test: bool = False  # It is part of a study, and has not finished.
 
     def values(self, name: str) -> list[float]:
         return [record[name] for record in self.records if record.get(name) is not None]
@@ -30,9 +29,12 @@ class Run:
     def predictions(self) -> list[dict[str, Any]]:
         """Those of a study's test or else of the last evaluation, if there are any."""
         files = {int(x.stem): x for x in self.folder.predictions.glob("*") if x.stem.isdecimal()}
-        if not (file := self.folder.test if self.folder.test.exists() else None) and not files:
+        if self.folder.test.exists():
+            file = self.folder.test
+        elif files and not self.awaits_test:
+            file = files[max(files)]
+        else:
             return []
-        file = file or files[max(files)]
         try:
             return [json.loads(line) for line in file.read_text().split("\n") if line]
         except ValueError as error:
@@ -55,7 +57,7 @@ def load(paths: Sequence[str]) -> list[Arm]:
         if design := study.read():
             for name in (*design.arms, START):
                 runs = [_read(study.run(name, seed), seed) for seed in design.seeds]
-                runs = [run for run in runs if run.records or run.folder.test.exists()]
+                runs = [run for run in runs if run.records or not run.awaits_test]
                 arms += [Arm(name, runs, design.tuning.get(name, {}), name == START)] * bool(runs)
         elif (folder := RunFolder(study.path)).command():
             key = _without_seed(run := _read(folder))
@@ -72,17 +74,19 @@ def load(paths: Sequence[str]) -> list[Arm]:
 
 
 def _read(folder: RunFolder, seed: int | None = None) -> Run:
+    """A study gives the `seed`."""
     text = folder.flags.read_text() if folder.flags.exists() else ""
     flags = dict(re.findall(r"^--(\w+)=(.*)$", text, re.MULTILINE))
-    seed = int(flags.get("seed", 0)) if seed is None else seed
-    return Run(folder, seed, flags, folder.read_metrics())
+    if seed is None:
+        return Run(folder, int(flags.get("seed", 0)), flags, folder.read_metrics())
+    return Run(folder, seed, flags, folder.read_metrics(), awaits_test=not folder.test.exists())
 
 
 def _without_seed(run: Run) -> tuple:
     """Each seed may have its own starting model, if its path says `seed` and the number."""
     model = re.sub(rf"seed[_=-]?{run.seed}(?!\d)", "seed", run.flags.get("model", ""))
     flags = run.flags | {"model": model}
-    return tuple(sorted(item for item in flags.items() if item[0] not in _OF_ONE_RUN))
+    return tuple(sorted(item for item in flags.items() if item[0] not in {"seed", *ADJUSTABLE}))
 
 
 def _name(runs: Sequence[Run]) -> str:

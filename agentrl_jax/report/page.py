@@ -31,6 +31,7 @@ class Report:
             for run in arm.runs
         }
         self.warnings = [f"{name}: {x}" for name, run in self._runs.items() for x in symptoms(run)]
+        self.warnings += self.comparison.warnings
         self._titles = curves.metrics(self._trained)
         self._curves = {
             metric: [curves.curves(arm.runs, metric) for arm in self._trained]
@@ -80,7 +81,7 @@ class Report:
                 yield metric, plots.line_plot(title, curves.AXES[axis], own, legend)
 
     def _interval_plot(self) -> str:
-        _, baseline, differences = self.comparison
+        _, baseline, differences, _ = self.comparison
         title = printable(f"{self._metric} minus {baseline}")
         return plots.interval_plot(title, differences) if differences else ""
 

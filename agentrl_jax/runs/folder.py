@@ -13,6 +13,15 @@ from agentrl_jax.errors import UsageError
 from agentrl_jax.runs.storage import append, is_remote, locate, write_whole
 
 FORMAT_VERSION = 1
+# Flags that leave what a run learns the same, beyond rounding, and may differ when it resumes.
+ADJUSTABLE = {
+    *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
+    *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
+    *("tool_timeout", "tool_workers", "deterministic", "profile", "unsafe_code"),
+    *("judge_url", "judge_rate", "judge_cache", "keep_best", "token_budget", "eval_set"),
+    *("tensorboard", "wandb"),
+    *("retriever_url", "retriever_timeout", "retriever_patience"),
+}
 
 
 class RunFolder:
@@ -30,7 +39,8 @@ class RunFolder:
         self.profile = self.path / "profile"
         self.tensorboard = self.path / "tensorboard"
         self.report = self.path / "report.html"
-        self.test = self.path / "test.jsonl"  # A study's predictions.
+        self.test = self.path / "test.jsonl"  # In a study: the predictions, or a trial's scores.
+        self.validation = self.path / "validation.json"
         self._manifest = self.path / "run.json"
 
     def command(self) -> str | None:

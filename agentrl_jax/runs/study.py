@@ -17,7 +17,7 @@ class Design:
     """What `study.json` holds.
 
     Attributes:
-      settings: all that must stay the same while the study is resumed, apart from `arms`.
+      settings: those that belong to no arm, by part, and the report's `metric` and `baseline`.
       arms: each one's flags, in the order of the tables.
       seeds: of the runs that are tested.
       tuning: per arm, the validation score of each learning rate, keyed by its `repr`.
@@ -59,5 +59,11 @@ class StudyFolder:
     def trial(self, arm: str, rate: float) -> RunFolder:
         return RunFolder(self.path / arm / f"rate{rate!r}")
 
-    def has_checkpoints(self) -> bool:
-        return any(RunFolder(path.parent).saved_steps() for path in self.path.glob("*/*/run.json"))
+    def has_saved(self, arm: str, pattern: str = "*") -> bool:
+        """Whether one of the arm's runs has a checkpoint or scores."""
+        runs = map(RunFolder, (self.path / arm).glob(pattern))
+        return any(r.saved_steps() or r.test.exists() or r.validation.exists() for r in runs)
+
+    def has_scores(self) -> bool:
+        runs = map(RunFolder, self.path.glob("*/*"))
+        return any(run.test.exists() or run.validation.exists() for run in runs)

@@ -18,7 +18,8 @@ import numpy as np
 
 from agentrl_jax import reuse
 from agentrl_jax.cli import process, train
-from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.cli.flags import Flags, build, names_of, require
+from agentrl_jax.cli.study_design import OF_THE_TASK
 from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.envs.executor import Outcome
 from agentrl_jax.errors import UsageError
@@ -27,6 +28,7 @@ from agentrl_jax.options import Options, option
 from agentrl_jax.replicas import MeshReplicas
 from agentrl_jax.report.tables import Column, Table
 from agentrl_jax.rollout.engine import Engine, step_key
+from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import Reinforce
 from agentrl_jax.training.updater import on_turns
@@ -119,7 +121,10 @@ def check(arguments):
     rules = setup.rules(env, policy)
     for file in require(common, "arms").split(","):
         own = FLAGS.given([f"--flagfile={file}"]) | given | {"prompts_per_step": len(tasks)}
-        settings = train.read_settings(FLAGS.defaults | train.preset(own) | own)
+        own = FLAGS.defaults | train.preset(own) | own
+        if differing := sorted(x for x in OF_THE_TASK | names_of(Sampling) if own[x] != common[x]):
+            raise UsageError(f"{file} sets --{differing[0]}. Give that for all arms, as a flag.")
+        settings = train.read_settings(own)
         model = policy.config, dtype, replicas, rules
         trainer = Reinforce(*model, tasks.__getitem__, settings)
         reference = reference or MonteCarlo(*model, settings, options.rollouts)

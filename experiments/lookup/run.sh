@@ -6,7 +6,7 @@ here=experiments/lookup
 
 case ${1:-} in
   methods) names=(at2po grpo dapo gspo tree_grpo aepo a2tgpo) ;;
-  ablations) names=(at2po random_expansion outcome_credit token_ratio sequence_ratio) ;;
+  ablations) names=(at2po random_expansion outcome_credit {token,sequence,wide_turn,wide_token}_ratio) ;;
   credit) names=(at2po random_expansion outcome_credit grpo tree_grpo aepo a2tgpo) ;;
   *) sed -n 2p "$0" >&2; exit 2 ;;
 esac
