@@ -6,7 +6,9 @@ import sys
 import chex
 import pytest
 
+from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli.main import COMMANDS, main
+from agentrl_jax.cli.tasks import with_recorded_task
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
 from tests import toys
@@ -202,3 +204,9 @@ print(jax.device_count("cpu"))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     assert result.stdout.split() == [b"3"]
+
+
+def test_naming_a_runs_own_environment_keeps_its_other_flags(tmp_path):
+    RunFolder(tmp_path).begin("train", "--env=search\n--corpus=c.json\n")
+    values = with_recorded_task(evaluate.FLAGS, {"model": str(tmp_path), "env": "search"})
+    assert values["corpus"] == "c.json"

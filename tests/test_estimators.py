@@ -8,7 +8,8 @@ import pytest
 from absl.testing import parameterized
 
 from agentrl_jax import estimators
-from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES
+from agentrl_jax.estimators.branching import expansion_scores
+from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES, token_advantages
 from agentrl_jax.estimators.rows import AGGREGATIONS
 
 variants = chex.variants(without_jit=True, with_jit=True, with_pmap=True)
@@ -42,9 +43,7 @@ class BranchingTest(chex.TestCase):
 
     @variants
     def test_scores_count_siblings_and_skip_leaves_and_unused_slots(self):
-        scores = self.variant(estimators.expansion_scores)(
-            turns([-1, 0, 0, 1, -1], [0, 1, 1, 1, 1])
-        )
+        scores = self.variant(expansion_scores)(turns([-1, 0, 0, 1, -1], [0, 1, 1, 1, 1]))
         np.testing.assert_allclose(scores, [-0.05, 0.95, -np.inf, -np.inf, -np.inf], rtol=1e-6)
 
     @variants
@@ -111,7 +110,7 @@ class CreditTest(chex.TestCase):
     def test_tokens_get_their_turns_and_their_rows_advantage(self):
         credit = estimators.Credit(jnp.zeros(3), jnp.array([9.0, 1, 2]), jnp.array([0.0, 0, 10]))
         rows = jnp.array([2]), jnp.array([[1, 1, 2, 0]]), jnp.array([[1, 0, 1, 0]])
-        assert self.variant(estimators.token_advantages)(credit, *rows).tolist() == [[11, 0, 12, 0]]
+        assert self.variant(token_advantages)(credit, *rows).tolist() == [[11, 0, 12, 0]]
 
 
 class LossTest(chex.TestCase):

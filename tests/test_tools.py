@@ -10,7 +10,7 @@ import time
 import pytest
 
 from agentrl_jax.envs import Environment, Task, tool
-from agentrl_jax.envs.environment import check_branching
+from agentrl_jax.envs.environment import refuse_side_effects
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.executor import Job, Outcome
 from agentrl_jax.envs.rules import Limits, Rules
@@ -134,7 +134,7 @@ def test_a_side_effect_runs_once_in_its_place_and_forbids_branching():
     assert step.state.episode.texts("tool") == results
     assert step.events.count("tool_calls") == 6 and step.state.episode.calls == 1
     with pytest.raises(UsageError, match=r"write has side effects.*--method=grpo"):
-        check_branching(env)
+        refuse_side_effects(env)
     with pytest.raises(UsageError, match="cannot be cached"):
         tool(side_effects=True, cache=True)
 

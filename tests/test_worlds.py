@@ -14,7 +14,7 @@ from agentrl_jax import estimators
 from agentrl_jax.envs import Environment, Move, Step
 from agentrl_jax.envs.demonstrations import demonstrate
 from agentrl_jax.envs.dialogue import from_memory
-from agentrl_jax.envs.environment import check_branching
+from agentrl_jax.envs.environment import refuse_side_effects
 from agentrl_jax.envs.episode import End
 from agentrl_jax.errors import Halt, UsageError
 from agentrl_jax.methods.compose import MethodOptions
@@ -102,7 +102,7 @@ def test_a_world_that_cannot_fork_is_never_replayed():
     _, counts = toys.grow(walker(), growth=Growth(6), using=toys.rules(env))
     assert len(taken) == counts["tool_calls"] > 6
     with pytest.raises(UsageError, match="world has side effects"):
-        check_branching(env)
+        refuse_side_effects(env)
 
 
 def test_stopping_early_costs_each_turn_left_and_a_crash_is_not_scored():

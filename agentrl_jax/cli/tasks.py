@@ -46,6 +46,7 @@ _PORTABLE = (
         *(f.name for f in dataclasses.fields(Limits)),
     ),
 )
+_OF_THE_ENV = ("env", "tools", "mcp")
 _SAFE = set(environments.NAMES) - {"gym"}
 _PROMPT = ("system_prompt", "instruction", "protocol", "answer_format", "tools")
 
@@ -147,25 +148,28 @@ def with_recorded_task(flags: Flags, given: Values) -> Values:
     """`--model` brings the task flags that it was trained with, unless `--env` names another."""
     if not (model := given.get("model")):
         return flags.defaults | given
+    own = {"limit", "train_data", "unsafe_code"}
+    for rivals in ({"corpus", "retriever_url"}, {"eval_data", "eval_set"}):
+        own |= rivals if given.keys() & rivals else set()
+    is_run = (run := RunFolder(model)).command()
+    recorded = flags.recorded(run.flags.read_text(), _DEFAULTS.keys() - own) if is_run else {}
+    if not is_run or any(given.get(x) not in (None, recorded.get(x)) for x in _OF_THE_ENV):
+        recorded = flags.given(as_arguments(_portable(model, given.get("env"))))
+    if recorded:
+        _log.info("Task flags that are not given are those that the model was trained with.")
+    return flags.defaults | recorded | given
+
+
+def _portable(model: str, named_env: str | None) -> Values:
+    """The flags in the model's `agent.json`, unless they are for another environment."""
     from agentrl_jax.training.policy import local_folder
 
-    is_named = any(given.get(name) for name in ("env", "tools", "mcp"))
-    if (run := RunFolder(model)).command() and not is_named:
-        own = {"limit", "train_data", "unsafe_code"}
-        own |= {"corpus", "retriever_url"} if given.keys() & {"corpus", "retriever_url"} else set()
-        recorded = flags.recorded(run.flags.read_text(), _DEFAULTS.keys() - own)
-    elif agent := agent_file.read(local_folder(model, with_weights=False)):
-        env = agent["flags"].get("env")
-        recorded = {name: value for name, value in agent["flags"].items() if name in _PORTABLE}
-        recorded |= {"env": env} if env in _SAFE else {}
-        named = given.get("env") or env
-        if (named if named in _SAFE else None) != env:
-            return flags.defaults | given
-        recorded = flags.given(as_arguments(recorded))
-    else:
-        return flags.defaults | given
-    _log.info("Flags for the task that are not given are those that the model was trained with.")
-    return flags.defaults | recorded | given
+    if not (agent := agent_file.read(local_folder(model, with_weights=False))):
+        return {}
+    env = agent["flags"].get("env")
+    if (named if (named := named_env or env) in _SAFE else None) != env:
+        return {}
+    return {name: x for name, x in agent["flags"].items() if name in _PORTABLE} | {"env": env}
 
 
 def _generated(env: Environment, name: str) -> Task:

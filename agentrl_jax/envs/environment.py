@@ -107,7 +107,7 @@ def tools_of(env: Environment) -> dict[str, Tool]:
     return {tool.schema.name: tool for tool in env._tools}
 
 
-def check_branching(env: Environment) -> None:
+def refuse_side_effects(env: Environment) -> None:
     """A branch continues from a past turn, but what a side effect did since stays done."""
     culprits = [f"The tool {name}" for name, tool in tools_of(env).items() if tool.side_effects]
     if culprits := culprits + ["The world"] * bool(env.world and not env.fork):

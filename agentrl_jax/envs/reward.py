@@ -36,7 +36,6 @@ def score_response(
     gold: Sequence[str],
     *,
     check_format: bool = True,
-    multi_tool_bonus: bool = False,
     tools: Sequence[str] = _PAPER_TOOLS,
 ) -> Score:
     """−1 for a malformed response, else exact match (but 0 if the answer has no word in a gold).
@@ -46,16 +45,12 @@ def score_response(
       answer: as read from it, if there is one.
       gold: the accepted answers.
       check_format: whether the response must also pass `has_format`.
-      multi_tool_bonus: pay F1 + 0.1 for a partly right answer that used both search and Python.
-        The authors' code always does, which lets a partial match beat an exact one.
       tools: the tags of calls.
     """
     if answer is None or (check_format and not has_format(response, tools)):
         return Score(-1.0, well_formed=False)
     guess, golds = normalize(answer), [normalize(text) for text in gold]
     em, f1 = float(guess in golds), max((_f1(guess, text) for text in golds), default=0.0)
-    if multi_tool_bonus and f1 > 0 and "</search>" in response and "</python>" in response:
-        return Score(f1 + 0.1, em, f1, answer)
     return Score(em if f1 > 0 else 0.0, em, f1, answer)
 
 

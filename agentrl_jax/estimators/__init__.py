@@ -4,12 +4,11 @@ Tree functions take one tree; add `jax.vmap` for a batch. Losses take ordinary [
 arrays and need no tree.
 """
 
-from agentrl_jax.estimators.branching import entropy_branching, expansion_scores, random_branching
+from agentrl_jax.estimators.branching import entropy_branching, random_branching
 from agentrl_jax.estimators.credit import (
     Credit,
     grpo_advantage,
     grpo_credit,
-    token_advantages,
     tree_credit,
 )
 from agentrl_jax.estimators.losses import LossOutput, kl_penalty, ppo_loss, sequence_loss, turn_loss
@@ -25,7 +24,6 @@ __all__ = [
     "depths",
     "discounted_sum",
     "entropy_branching",
-    "expansion_scores",
     "grpo_advantage",
     "grpo_credit",
     "is_leaf",
@@ -34,7 +32,6 @@ __all__ = [
     "random_branching",
     "sequence_loss",
     "step_rewards",
-    "token_advantages",
     "token_weights",
     "tree_credit",
     "turn_ids_from_mask",

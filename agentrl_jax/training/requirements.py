@@ -1,7 +1,7 @@
 """Whether an environment and a batch give a method what it needs."""
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import Environment, check_branching
+from agentrl_jax.envs.environment import Environment, refuse_side_effects
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Method
 
@@ -10,7 +10,7 @@ def check(method: Method, env: Environment, task: Task, prompts: int, limit: int
     """`task` is a sample, `prompts` the size of a batch, and `limit` that of a response."""
     signal, rewards, answered = method.signal, method.rewards, task.answers and not env.world
     if method.growth.rounds:
-        check_branching(env)
+        refuse_side_effects(env)
     for is_wrong, reason in [
         (signal in ("answer_gain", "answer_probability") and not answered, "tasks with answers"),
         (rewards.shaping != "none" and not answered, "tasks with answers, to shape their rewards"),

@@ -11,6 +11,7 @@ import numpy as np
 
 from agentrl_jax import estimators, hosts, sharding
 from agentrl_jax.estimators import groups
+from agentrl_jax.estimators.credit import token_advantages
 from agentrl_jax.estimators.rows import UNTRAINED
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models import lora
@@ -165,7 +166,7 @@ class Updater:
                 rows = rows._replace(mask=rows.mask & _in_first_row(rows.node))
             mask[own], logprobs[own] = rows.mask, tree.logprobs[rows.place]
             if credit:
-                advantages[own] = estimators.token_advantages(credit, *rows[:3])
+                advantages[own] = token_advantages(credit, *rows[:3])
             if by_token is not None:
                 advantages[own] += by_token[rows.place] * rows.mask
             if credit and credit.clip_scale is not None:

@@ -49,7 +49,10 @@ class Difficulty:
 
 
 def lookup(
-    max_hops: int = 3, name_tokens: int = 1, distractors: int = 2, dead_ends: float = 0.0
+    max_hops: int = Difficulty.max_hops,
+    name_tokens: int = Difficulty.name_tokens,
+    distractors: int = Difficulty.distractors,
+    dead_ends: float = Difficulty.dead_ends,
 ) -> Environment:
     """The prompt is the bare question: a model learns the protocol from the demonstrations.
 
