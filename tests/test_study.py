@@ -157,6 +157,9 @@ def test_a_setting_is_fixed_only_once_something_saved_depends_on_it(tmp_path, ca
     write_whole(folder.run("b", 0).test, "")
     with pytest.raises(UsageError, match="an arm b whose --max_turns was 2, not 3"):
         plan("--max_turns=3")
+    (folder.path / "study.json").unlink()
+    with pytest.raises(UsageError, match="holds other runs"):
+        plan()
 
 
 def test_the_best_rate_is_the_lowest_of_those_that_score_highest():

@@ -108,8 +108,8 @@ class Plan:
         }
         settings["tuning"] |= {"metric": compared.metric} if self.rates else {}
         if not (old := folder.read()):
-            if RunFolder(folder.path).command():
-                raise UsageError(f"--run_dir={folder.path} holds a run. Choose a new folder.")
+            if RunFolder(folder.path).command() or folder.has_saved(START) or folder.has_scores():
+                raise UsageError(f"--run_dir={folder.path} holds other runs. Choose a new folder.")
             old = Design({}, {}, [])
         begun = [arm for arm in old.arms if folder.has_saved(arm)]
         for part, is_fixed in (
