@@ -52,9 +52,9 @@ test-parity: $(VENV)/.dev .venv-torch/.installed
 test-serving: $(VENV)/.dev .venv-torch/.installed .venv-torch4/.installed .venv-llama/.installed
 	$(BIN)/pytest -q -rP --show-capture=stdout tests/heavy/test_exports.py tests/heavy/test_llama_cpp.py
 
-# Each preset's mechanism, and presets on a mesh and across a resume.
+# Each preset's mechanism, presets on a mesh and across a resume, and the check of credit.
 test-methods: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 tests/heavy/test_methods.py
+	$(BIN)/pytest -q -n 2 tests/heavy/test_methods.py tests/heavy/test_credit_check.py
 
 # The report in Chromium, which must be on the path, and --wandb in its offline mode.
 test-report: $(VENV)/.dev

@@ -36,6 +36,7 @@ def shared(build: Callable[[], Program], *inputs: Any) -> Program:
 def _signature(value: Any) -> Hashable:
     """Equal for values built alike. A function, or an array, equals only itself."""
     parts: Any
+    kind: Any = type(value)
     if isinstance(value, functools.partial):
         parts = value.func, value.args, value.keywords
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -45,5 +46,5 @@ def _signature(value: Any) -> Hashable:
     elif isinstance(value, list | tuple):
         parts = value
     else:
-        return type(value), value if isinstance(value, Hashable) else object()
-    return type(value), *map(_signature, parts)
+        return kind, value if isinstance(value, Hashable) else object()
+    return kind, tuple(map(_signature, parts))

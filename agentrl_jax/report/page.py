@@ -63,7 +63,7 @@ class Report:
 
     def files(self) -> dict[str, str]:
         """By name: each table in three forms, the intervals, and each curve."""
-        files = {}
+        files: dict[str, str] = {}
         for table in self.comparison.tables:
             forms = {"csv": table.as_csv(), "tex": table.as_latex(), "md": table.as_markdown()}
             files |= {f"{table.name}.{suffix}": text for suffix, text in forms.items()}

@@ -16,7 +16,7 @@ from agentrl_jax.runs.storage import append, write_whole
 
 def scalars(record: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     """The finite numbers of a record. Nested ones are named as `eval_by_source/nq/em`."""
-    found = {}
+    found: dict[str, float] = {}
     for name, value in record.items():
         if isinstance(value, Mapping):
             found |= scalars(value, f"{prefix}{name}/")
