@@ -1,7 +1,7 @@
 // Text from models and tools enters the page only through `textContent`.
 "use strict";
 
-const BOX = { width: 168, height: 22, characters: 19 }, COLUMN = 220, ROW = 28;
+const BOX = { width: 168, height: 22, characters: 19 }, COLUMN = 226, ROW = 28;
 const byId = (id) => document.getElementById(id);
 const fixed = (x) => (x === null ? "none" : x.toFixed(2));
 const signed = (x) => (x > 0 ? "+" : "") + fixed(x);
@@ -23,7 +23,7 @@ function layOut(tree) {
   (function place(node, above) {
     ordered.push(node);
     node.path = [...above, node];
-    node.x = above.length ? 112 + COLUMN * (above.length - 1) : 0;
+    node.x = above.length ? 116 + COLUMN * (above.length - 1) : 0;
     node.width = above.length ? BOX.width : 58;
     node.children.forEach((child) => place(child, node.path));
     node.y = node.children.length ? (node.children[0].y + node.children.at(-1).y) / 2 : ROW * (rows++ + 0.7);
