@@ -1,4 +1,4 @@
-# Each target creates the environment that it needs. PYTHON must be 3.11 or later.
+# Each target creates the environment that it needs. PYTHON must be 3.11 or 3.12.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -74,7 +74,7 @@ test-gcs: $(VENV)/.dev
 	$(BIN)/python tests/heavy/offline.py $(BIN)/pytest -q tests/heavy/test_gcs.py
 
 $(VENV)/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or 3.12 is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
