@@ -62,7 +62,8 @@ def test_python_examples_run(code, workplace):
 def test_other_examples_use_real_flags_and_targets(code, monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     for command, rest in re.findall(r"agentrl (\w+) ([^>\n]*)", code.replace("\\\n", "")):
-        arguments = [word for word in shlex.split(rest, comments=True) if "$" not in word]
+        words = shlex.split(rest.replace("=@", "="), comments=True)  # The files do not exist.
+        arguments = [word for word in words if "$" not in word]
         importlib.import_module(f"agentrl_jax.cli.{command}").FLAGS.parse(arguments)
     for target in re.findall(r"^make ([\w-]+)", code, re.M):
         assert f"\n{target}:" in (CHECKOUT / "Makefile").read_text()
