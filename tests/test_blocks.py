@@ -19,7 +19,7 @@ from agentrl_jax.training import signals, stages
 from agentrl_jax.training.activations import Lengths
 from agentrl_jax.training.scoring import Scorer
 from agentrl_jax.training.update import Forward
-from agentrl_jax.training.updater import _in_first_row, _on_turns
+from agentrl_jax.training.updater import _in_first_row, on_turns
 from agentrl_jax.tree.tree import Node, Tree
 from experiments.presets import early_bird
 from tests import reference, toys
@@ -292,7 +292,7 @@ def test_a_replaced_block_takes_none_of_the_presets_settings():
 
 def test_a_turn_that_is_trained_once_gets_the_mean_of_its_rows():
     tree = Tree.build({i: Node(parent) for i, parent in enumerate(PARENT)}, 6)
-    credit = _on_turns(tree, estimators.Credit(*np.zeros((2, 6)), np.array([0, 0, 3, -1, 0, 5])))
+    credit = on_turns(tree, estimators.Credit(*np.zeros((2, 6)), np.array([0, 0, 3, -1, 0, 5])))
     close(credit.turn_advantage[1:], [1, 3, -1, 5, 5])
 
 

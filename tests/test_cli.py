@@ -188,7 +188,7 @@ def test_help_lists_only_the_commands_flags(command, capsys):
     with pytest.raises(SystemExit) as stop:
         main([command, "--help"])
     assert stop.value.code == 0
-    assert ("--clip_low" in capsys.readouterr().out) == (command in ("train", "plan"))
+    assert ("--clip_low" in capsys.readouterr().out) == (command in ("train", "plan", "study"))
 
 
 def test_importing_starts_no_back_end_and_needs_no_optional_package():
