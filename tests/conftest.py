@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 # Set before JAX is imported. Commands that tests start inherit them.
 os.environ |= {
@@ -21,6 +22,8 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of these tests' time. The commands that heavy tests start are optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+with mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_use_fusion_emitters=false"):
+    jax.jit(lambda: 0)()  # XLA reads its flags once.
 
 
 def pytest_addoption(parser):
