@@ -22,8 +22,9 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of these tests' time. The commands that heavy tests start are optimised.
 jax.config.update("jax_disable_most_optimizations", True)
-with mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_use_fusion_emitters=false"):
-    jax.jit(lambda: 0)()  # XLA reads its flags once.
+if jax.__version_info__ < (0, 11):  # Later versions lack the flag.
+    with mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_use_fusion_emitters=false"):
+        jax.jit(lambda: 0)()  # XLA reads its flags once.
 
 
 def pytest_addoption(parser):

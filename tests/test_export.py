@@ -144,3 +144,32 @@ def test_the_folder_meets_what_vllm_documents(adapted, tmp_path):
     assert not generation.keys() & {"temperature", "top_k", "top_p", "repetition_penalty"}
     with safetensors.safe_open(tmp_path / "model.safetensors", "np") as file:
         assert file.metadata() == {"format": "pt"}
+
+
+def test_a_run_resumes_and_exports_at_an_awkward_relative_path(adapted, tmp_path, monkeypatch):
+    name = "é 50%20#|]"
+    shutil.copytree(adapted, tmp_path / name)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    steps = RunFolder(adapted).saved_steps()[-1] + 1
+    agentrl("train", run_dir=f"../{name}", steps=steps)
+    agentrl("export", model=f"../{name}", output=f"../{name}.export")
+    assert RunFolder(tmp_path / name).saved_steps()[-1] == steps
+    assert (tmp_path / f"{name}.export/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("wildcard", "*?[")
+def test_a_path_that_reads_as_a_pattern_is_refused(wildcard, adapted, warm, tmp_path, capsys):
+    shutil.copytree(adapted, moved := tmp_path / f"{wildcard}a]")
+    (arm := tmp_path / "arm.flags").write_text("--steps=1")
+    new = {"model": warm, "run_dir": tmp_path / f"{wildcard}b]", "env": "lookup", "steps": 1}
+    for command, flags in [
+        ("train", {"run_dir": moved}),
+        ("export", {"model": moved, "output": tmp_path / "export"}),
+        ("report", {"run_dir": moved}),
+        ("sft", new),
+        ("study", new | {"arms": arm}),
+    ]:
+        assert f"cannot hold '{wildcard}'" in refusal(capsys, command, **flags)
+    assert RunFolder(moved).read_metrics() == RunFolder(adapted).read_metrics()
+    assert not new["run_dir"].exists()

@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from agentrl_jax.errors import UsageError
-from agentrl_jax.runs.storage import append, is_remote, locate, write_whole
+from agentrl_jax.runs.storage import append, is_remote, locate, refuse_wildcards, write_whole
 
 FORMAT_VERSION = 1
 # Flags that leave what a run learns the same, beyond rounding, and may differ when it resumes.
@@ -48,6 +48,7 @@ class RunFolder:
         try:
             manifest = json.loads(self._manifest.read_bytes())
             check_format(manifest["format_version"], self.path)
+            refuse_wildcards(self.path)
             return manifest["command"]
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -66,6 +67,7 @@ class RunFolder:
 
     def check_usable(self, command: str) -> None:
         """Refuses a folder in which `command` would overwrite what it did not write."""
+        refuse_wildcards(self.path)
         if (owner := self.command()) not in (None, command):
             raise UsageError(
                 f"--run_dir={self.path} holds a run of `{owner}`. Choose another folder; "

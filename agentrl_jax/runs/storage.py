@@ -22,10 +22,11 @@ _LEASE_SECONDS = 20.0
 
 
 def locate(name: str | os.PathLike) -> epath.Path:
-    """An absolute path. It touches no file."""
+    """An absolute path without "..", which TensorStore refuses. It creates nothing."""
     scheme, separator, _ = (name := os.fspath(name)).partition("://")
     if not separator:
-        return epath.Path(Path(name).expanduser().absolute())
+        path = Path(name).expanduser().absolute()
+        return epath.Path(os.path.realpath(path) if ".." in path.parts else path)
     if scheme != "gs":
         raise UsageError(f"{name}: a run lives in a local folder or under gs://.")
     if not importlib.util.find_spec("gcsfs"):
@@ -35,6 +36,12 @@ def locate(name: str | os.PathLike) -> epath.Path:
     # Other hosts, and Orbax's own client, write behind the back of a cache of listings.
     fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(name)
+
+
+def refuse_wildcards(folder: epath.Path) -> None:
+    """etils and Orbax list a folder by a pattern, and would miss its files or find another's."""
+    if found := sorted(set("*?[") & set(os.fspath(folder))):
+        raise UsageError(f"{folder}: a run's path cannot hold {found[0]!r}. Rename the folder.")
 
 
 def is_remote(path: os.PathLike) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl_jax.errors import UsageError
 from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
-from agentrl_jax.runs.storage import locate, write_whole
+from agentrl_jax.runs.storage import locate, refuse_wildcards, write_whole
 
 START = "start"  # In the place of an arm's name: the model before RL.
 
@@ -37,6 +37,7 @@ class Design:
 class StudyFolder:
     def __init__(self, path: str | os.PathLike):
         self.path = locate(path)
+        refuse_wildcards(self.path)
         self._manifest = self.path / "study.json"
 
     def read(self) -> Design | None:

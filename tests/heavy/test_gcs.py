@@ -7,7 +7,7 @@ import threading
 import chex
 import pytest
 
-from tests.commands import SMALL, agentrl, weights
+from tests.commands import weights
 from tests.heavy.bucket import Bucket
 from tests.heavy.processes import wait_until
 
@@ -43,5 +43,5 @@ def test_a_killed_run_resumes_from_a_bucket_and_exports(objects, warm, processes
     assert steps == list(range(1, len(steps) + 1)) and "run/.lock" not in objects
     processes.finish(processes.start("export", model=RUN, output=tmp_path / "export"))
     local = flags | {"run_dir": tmp_path / "local", "steps": len(steps), "save_every": 10**6}
-    agentrl("train", **SMALL | local)
+    processes.finish(processes.start(**local))
     chex.assert_trees_all_equal(weights(tmp_path / "export"), weights(tmp_path / "local"))

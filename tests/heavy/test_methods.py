@@ -39,7 +39,11 @@ MECHANISMS = {
     "aepo": ("gradient", {"chains": 1, "branches": 5}, {"entropy_scaling": False}),
     "tree_grpo": ("gradient", {"chains": 2}, {"credit": "grpo"}),
     "igpo": ("gradient", {}, {"credit": "grpo"}),
-    "a2tgpo": ("gradient", {"clip_beta": 1, "chains": 8, "learning_rate": 3e-5}, {"clip_beta": 0}),
+    "a2tgpo": (
+        "gradient",
+        {"clip_beta": 1, "chains": 8, "learning_rate": 1e-4, "steps": 4},
+        {"clip_beta": 0},
+    ),
     "infopo": ("gradient", {"gate_temperature": 1}, {"step_weight": 0}),
     "agentopsd": ("gradient", *TURNS),
     "gigpo": ("gradient", *TURNS),
