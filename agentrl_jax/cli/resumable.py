@@ -103,12 +103,14 @@ def run_steps(
                     write_whole(run.model / AGENT_FILE, json.dumps(agent, indent=2) + "\n")
         budget, done = values.get("token_budget"), max(run.saved_steps(), default=0)
         track = held.enter_context(tracking(run, trackers, values)) if hosts.is_first() else None
+        records = loop.train(trainer, policy, replicas, run, options, evaluator, budget)
+        held.enter_context(contextlib.closing(records))  # If a tracker fails, a save still ends.
         with (
             progress("tokens", budget, loop.sampled_tokens(run, done), by="sampled_tokens")
             if budget
             else progress(flags.command, options.steps, done)
         ) as advance:
-            for record in loop.train(trainer, policy, replicas, run, options, evaluator, budget):
+            for record in records:
                 advance(record)
                 if track:
                     track(record)

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from agentrl_jax import hardware, hosts, preemption
@@ -80,7 +80,7 @@ def train(
     options: RunOptions,
     evaluate: Callable[[Params], Evaluation] | None = None,
     token_budget: int | None = None,
-) -> Iterator[dict[str, Any]]:
+) -> Generator[dict[str, Any], None, None]:
     """Trains from the run's latest checkpoint, or from `policy`, and yields each step's metrics.
 
     With a `token_budget`, the step that brings the run's sampled tokens to it is the last.
