@@ -21,7 +21,7 @@ SLICES = {
 def settings(name):
     """The lines of a flag file that can change a program."""
     lines = (RECIPES / f"{name}.flags").read_text().splitlines()
-    return [line for line in lines if not line.startswith(("#", "--train_data"))]
+    return [line for line in lines if not line.startswith(("#", "--train_data", "--eval_data"))]
 
 
 def plan(model, topology, *flags):
