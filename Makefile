@@ -31,11 +31,15 @@ benchmark: $(VENV)/.installed
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
+# pytest-xdist's workers must collect the same ids, so none may depend on the clock or on hashes.
+test_ids = PYTHONHASHSEED=$(1) $(BIN)/pytest -q --collect-only | grep ::
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(call test_ids,1) > $(VENV)/test_ids && sleep 1 && $(call test_ids,2) | diff $(VENV)/test_ids -
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
 test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report plan
