@@ -8,46 +8,15 @@ from typing import Any
 
 from agentrl_jax import estimators
 from agentrl_jax.errors import UsageError
-from agentrl_jax.estimators import expansion, signal_credit, turn_credit
+from agentrl_jax.estimators import signal_credit
 from agentrl_jax.imports import json_object, load
 from agentrl_jax.methods import options
+from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES
 from agentrl_jax.methods.method import TREES, Growth, Method, Objective
 from agentrl_jax.options import option
 
-_BRANCHINGS: dict[str, Callable] = {
-    "entropy": estimators.entropy_branching,
-    "random": estimators.random_branching,
-    "subtree": expansion.subtree_branching,
-    "adaptive": expansion.adaptive_branching,
-    "every_turn": expansion.every_turn_branching,
-    "failures": expansion.failure_branching,
-}
-# Each with the signals that it can read. The first is the default.
-_CREDITS: dict[str, tuple[Callable, tuple[str, ...]]] = {
-    "tree": (estimators.tree_credit, ()),
-    "grpo": (estimators.grpo_credit, ()),
-    "subtree": (turn_credit.subtree_credit, ()),
-    "batch": (turn_credit.batch_credit, ()),
-    "state_group": (turn_credit.state_group_credit, ()),
-    "state_value": (turn_credit.state_value_credit, ()),
-    "return": (turn_credit.return_credit, ()),
-    "turn_score": (turn_credit.turn_score_credit, ()),
-    "sibling": (turn_credit.sibling_credit, ()),
-    "attempt": (turn_credit.attempt_credit, ()),
-    "gain": (signal_credit.gain_credit, ("answer_probability", "answer_gain")),
-    "turn_group": (signal_credit.turn_group_credit, ("answer_gain", "answer_probability")),
-    "information": (signal_credit.information_credit, ("observation",)),
-    "belief": (signal_credit.belief_credit, ("hint",)),
-    "critic": (signal_credit.critic_credit, ("critic",)),
-    "none": (turn_credit.no_credit, ("teacher",)),
-}
-_LOSSES = {
-    "turn": estimators.turn_loss,
-    "ppo": estimators.ppo_loss,
-    "sequence": estimators.sequence_loss,
-}
 _MOST_PATHS = 8192
-_GAINS = _CREDITS["turn_group"][1]
+_GAINS = CREDITS["turn_group"][1]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,7 +54,7 @@ class MethodOptions(
         budget = self.chains + self.branches
         own = {"penalty": self.branch_penalty, "damping": self.branch_damping, "budget": budget}
         own |= {"each": self.branches, "chains": self.chains, "split_budget": self.split_budget}
-        function = self._function("branching", _BRANCHINGS, own, ("turns", "key"), count=1)
+        function = self._function("branching", BRANCHINGS, own, ("turns", "key"), count=1)
         plain = Growth(self.chains, self.rounds, self.branches, function)
         changes: dict[str, dict[str, Any]] = {
             "subtree": {"branches": self.chains * self.branches},
@@ -110,7 +79,7 @@ class MethodOptions(
         )
 
     def _signal(self) -> str | None:
-        readable = _CREDITS.get(self.credit, (None, ()))[1] or (_GAINS if self.clip_beta else ())
+        readable = CREDITS.get(self.credit, (None, ()))[1] or (_GAINS if self.clip_beta else ())
         return self.signal or next(iter(readable), None)
 
     def _credit(self) -> Callable[[estimators.Turns], estimators.Credit]:
@@ -119,7 +88,7 @@ class MethodOptions(
             name: getattr(self, name) for name in ("gamma", "lam", "step_weight", "invalid_cost")
         }
         own = {name: getattr(self, name) for name in names} | {"temperature": self.gate_temperature}
-        table = {name: function for name, (function, _) in _CREDITS.items()}
+        table = {name: function for name, (function, _) in CREDITS.items()}
         credit = self._function("credit", table, own | tuned, ("turns",))
         for name, value in tuned.items():
             if value is not None and name not in credit.keywords:
@@ -136,14 +105,14 @@ class MethodOptions(
     def _objective(self, signal: str | None) -> Objective:
         own = {n: getattr(self, n) for n in ("clip_low", "clip_high", "dual_clip", "keep_gradient")}
         loss = self._function(
-            "loss", _LOSSES, own, ("logprobs", "old", "advantages", "ids", "weights")
+            "loss", LOSSES, own, ("logprobs", "old", "advantages", "ids", "weights")
         )
         sees_all = self.entropy_weight or self.entropy_scaling or signal in ("critic", "teacher")
         return Objective(
             loss,
             self.aggregation,
             self.kl_weight,
-            needs_advantage=self.loss in _LOSSES and not sees_all,
+            needs_advantage=self.loss in LOSSES and not sees_all,
             scales_clip="clip_scale" in inspect.signature(loss).parameters,
             entropy_weight=self.entropy_weight,
             entropy_scaling=self.entropy_scaling,
@@ -183,7 +152,7 @@ class MethodOptions(
     def _conflicts(
         self, growth: Growth, objective: Objective, signal: str | None, max_turns: int
     ) -> list[tuple[Any, str]]:
-        ours, readable = self.credit in _CREDITS, _CREDITS.get(self.credit, (None, ()))[1]
+        ours, readable = self.credit in CREDITS, CREDITS.get(self.credit, (None, ()))[1]
         is_read = readable or self.clip_beta or signal == "teacher" or not ours
         return [
             (

@@ -2,22 +2,18 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 
 from agentrl_jax.errors import UsageError
 from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES
 from agentrl_jax.estimators.rows import AGGREGATIONS
+from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES
 from agentrl_jax.options import Options, option
 
-BRANCHINGS = ("entropy", "random", "subtree", "adaptive", "every_turn", "failures")
 SIGNALS = ("answer_gain", "answer_probability", "observation", "hint", "critic", "teacher")
-CREDITS = (
-    *("tree", "grpo", "subtree", "batch", "state_group", "state_value", "return", "turn_score"),
-    *("sibling", "attempt", "gain", "turn_group", "information", "belief", "critic", "none"),
-)
-LOSSES = ("turn", "ppo", "sequence")
 
 
-def _block(default: str, what: str, names: tuple[str, ...]) -> str:
+def _block(default: str, what: str, names: Iterable[str]) -> str:
     return option(default, f"{what} One of {', '.join(names)}, or package.module:function.")
 
 
