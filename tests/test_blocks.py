@@ -286,8 +286,8 @@ def test_what_makes_no_sense_is_refused_at_the_start(
 
 
 def test_a_replaced_block_takes_none_of_the_presets_settings():
-    assert train.preset({"method": "gigpo"})["invalid_cost"] == 0.1
-    assert "invalid_cost" not in train.preset({"method": "gigpo", "credit": "state_value"})
+    assert train.with_preset({"method": "gigpo"})["invalid_cost"] == 0.1
+    assert "invalid_cost" not in train.with_preset({"method": "gigpo", "credit": "state_value"})
 
 
 def test_a_turn_that_is_trained_once_gets_the_mean_of_its_rows():

@@ -177,3 +177,9 @@ def test_a_report_loads_no_jax_and_takes_a_run_without_steps(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, "report", str(tmp_path)], check=True)
     assert "No warnings" in (tmp_path / "report.html").read_text()
+
+
+def test_a_run_whose_path_has_a_comma_is_one_run(tmp_path):
+    write_run(tmp_path / "lr, high", [{}])
+    agentrl("report", run_dir=tmp_path / "lr, high")
+    assert "lr, high" in (tmp_path / "lr, high/report.html").read_text()

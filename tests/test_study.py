@@ -175,3 +175,24 @@ def test_programs_are_shared_only_within_the_context_and_for_equal_inputs():
     with reuse.sharing_programs():
         assert program(x=1) is program(x=1)
         assert len({program(x=x) for x in (1, 2, 1.0, True, np.ones(2), np.zeros(2))}) == 6
+
+
+@pytest.mark.parametrize("names", ["mine, v2.csv", "other.csv, mine.csv"])
+def test_data_is_found_again_and_checked_for_changes_however_it_is_named(
+    names, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    folder = StudyFolder(tmp_path / "out")
+    (tmp_path / "arm, 1.flags").write_text("--model=m\n--steps=1\n")
+
+    def plan(answer):
+        for name in ("mine, v2.csv", "mine.csv", "other.csv"):
+            (tmp_path / name).write_text(f"question,answer\nWho?,{answer}\n")
+        return Plan(folder, {"arms": "arm, 1.flags", "test_data": names})
+
+    first = plan("x")
+    assert first.test_data.startswith(str(tmp_path)) and list(first.arms) == ["arm, 1"]
+    folder.write(first.design)
+    write_whole(folder.run("start", 0).test, "")
+    with pytest.raises(UsageError, match="--test_data checksum was"):
+        plan("y")

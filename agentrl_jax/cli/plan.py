@@ -36,7 +36,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     """It takes the flags of `train`, and reads neither data nor weights."""
     jax.config.update("jax_platforms", "cpu")  # Never claims an accelerator that is here.
     given = FLAGS.given(arguments)
-    values: Values = FLAGS.defaults | train.preset(given) | given
+    values: Values = FLAGS.defaults | train.with_preset(given)
     name, devices, model = (
         require(values, "topology"),
         build(DeviceOptions, values),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.cli.flags import Flags, build, names_of, require
+from agentrl_jax.data.records import split_names
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
 from agentrl_jax.report.comparison import ComparisonOptions
@@ -31,7 +32,7 @@ FLAGS = Flags("report", ReportOptions, ComparisonOptions, positional="run_dir")
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = FLAGS.defaults | (given := FLAGS.given(arguments))
-    options, paths = build(ReportOptions, values), require(values, "run_dir").split(",")
+    options, paths = build(ReportOptions, values), split_names(require(values, "run_dir"))
     if len(paths) > 1:
         require(values, "output")
     elif design := StudyFolder(paths[0]).read():

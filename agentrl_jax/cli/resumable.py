@@ -16,6 +16,7 @@ from agentrl_jax.cli.model import LoraOptions, ModelOptions
 from agentrl_jax.cli.progress import progress
 from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.cli.tracking import TrackingOptions, tracking
+from agentrl_jax.data.records import split_names
 from agentrl_jax.envs.agent_file import AGENT_FILE
 from agentrl_jax.errors import UsageError
 from agentrl_jax.replicas import MeshReplicas
@@ -34,7 +35,7 @@ _CODE = ("env", "tools", "reward", "method", "branching", "credit", "loss", "sim
 
 
 def resolve(
-    flags: Flags, arguments: Sequence[str], preset: Callable[[Values], Values] = lambda _: {}
+    flags: Flags, arguments: Sequence[str], with_preset: Callable[[Values], Values] = dict
 ) -> tuple[Values, RunFolder]:
     """A flag's value is the first of: given, recorded by the run, the preset's, the default."""
     given = flags.given(arguments)
@@ -46,7 +47,7 @@ def resolve(
     # A run that saved nothing has nothing to stay true to, so a whole command starts it afresh.
     resumes = bool(run.saved_steps()) or ("model" not in given and run.flags.exists())
     recorded = flags.recorded(run.flags.read_text()) if resumes else {}
-    values = flags.defaults | ({} if resumes else preset(given)) | recorded | given
+    values = flags.defaults | (recorded | given if resumes else with_preset(given))
     if resumes:
         before = flags.defaults | recorded
         if changed := [n for n in given if n not in ADJUSTABLE and given[n] != before[n]]:
@@ -146,7 +147,7 @@ def with_absolute_paths(given: Values) -> Values:
 
 def absolute(names: str) -> str:
     """Makes those of comma-separated names absolute that are files, so a run resumes anywhere."""
-    paths = [(name, Path(name.strip()).expanduser()) for name in names.split(",")]
+    paths = [(name, Path(name).expanduser()) for name in split_names(names)]
     return ",".join(str(path.resolve()) if name and path.exists() else name for name, path in paths)
 
 

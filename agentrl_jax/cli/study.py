@@ -106,7 +106,7 @@ class _Runner:
         partial.replace(run.test)
 
     def _evaluate(self, model: object, flags: Values, seed: int, data: Values) -> dict[str, Any]:
-        own, options = among(train.preset(flags) | flags, _OF_ALL_COMMANDS), self._plan.options
+        own, options = among(train.with_preset(flags), _OF_ALL_COMMANDS), self._plan.options
         own |= {"limit": options.test_limit, "samples": options.test_samples}
         own |= {"model": model, "seed": seed, "temperature": options.test_temperature}
         return _call(evaluate, own | data)

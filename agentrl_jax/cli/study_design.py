@@ -1,6 +1,7 @@
 """From the flags of `agentrl study` to its design, refusing what would fail later or mislead."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 import math
@@ -12,6 +13,7 @@ from agentrl_jax.cli import resumable, sft, train
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, Values, build, names_of, require
+from agentrl_jax.data.records import split_names
 from agentrl_jax.data.tasks import ColumnOptions, overlap, read_tasks
 from agentrl_jax.errors import UsageError
 from agentrl_jax.options import Options, option
@@ -52,6 +54,8 @@ class Plan:
 
     def __init__(self, folder: StudyFolder, given: Values):
         self.options = options = build(StudyOptions, given)
+        # Arms mostly share their data, which is read once.
+        self._read_tasks, self._digest = functools.cache(read_tasks), functools.cache(_digest)
         self.seeds = _numbers(options.seeds, "seeds", int)
         self.rates = _numbers(options.learning_rates, "learning_rates", float)
         self.test_data = options.test_data and resumable.absolute(options.test_data)
@@ -85,13 +89,13 @@ class Plan:
             raise UsageError("with --train_data, pass --test_data too.")
         if flags.get("eval_set") == TEST_SET:
             raise UsageError(f"--eval_set={TEST_SET} is kept for the final scores.")
-        train.read_settings(train.FLAGS.defaults | train.preset(flags) | flags)
+        train.read_settings(train.FLAGS.defaults | train.with_preset(flags))
         if not self.test_data:
             return
-        tested = read_tasks(self.test_data, columns := build(ColumnOptions, flags))
+        tested = self._read_tasks(self.test_data, columns := build(ColumnOptions, flags))
         if self.rates and not flags.get("eval_data"):
             raise UsageError("--learning_rates needs --eval_data, to tune on.")
-        if self.rates and (both := overlap(read_tasks(flags["eval_data"], columns), tested)):
+        if self.rates and (both := overlap(self._read_tasks(flags["eval_data"], columns), tested)):
             raise UsageError(
                 f"{len(both)} questions of --test_data are also in --eval_data, on which the "
                 f"rates are chosen, such as {both[0].question!r:.80}."
@@ -99,23 +103,24 @@ class Plan:
 
     def _merged(self, folder: StudyFolder, compared: ComparisonOptions) -> Design:
         """A setting may change until something has been saved that depends on it."""
-        arms = {arm: _lasting(flags) for arm, flags in self.arms.items()}
+        arms = {arm: self._lasting(flags) for arm, flags in self.arms.items()}
         test = {name: x for name, x in vars(self.options).items() if name.startswith("test_")}
         settings: dict[str, Any] = {
-            "test": _lasting(test | {"test_data": self.test_data}),
+            "test": self._lasting(test | {"test_data": self.test_data}),
             "tuning": {"learning_rates": sorted(self.rates)},
-            "warm_start": {"warm_start": self.sft is not None} | _lasting(self.sft or {}),
+            "warm_start": {"warm_start": self.sft is not None} | self._lasting(self.sft or {}),
         }
         settings["tuning"] |= {"metric": compared.metric} if self.rates else {}
+        has_start = folder.has_saved(START)
         if not (old := folder.read()):
-            if RunFolder(folder.path).command() or folder.has_saved(START) or folder.has_scores():
+            if RunFolder(folder.path).command() or has_start or folder.has_scores():
                 raise UsageError(f"--run_dir={folder.path} holds other runs. Choose a new folder.")
             old = Design({}, {}, [])
         begun = [arm for arm in old.arms if folder.has_saved(arm)]
         for part, is_fixed in (
             ("test", folder.has_scores()),
             ("tuning", old.tuning or any(folder.has_saved(arm, "seed*") for arm in begun)),
-            ("warm_start", begun or folder.has_saved(START)),
+            ("warm_start", begun or has_start),
         ):
             if is_fixed:
                 _refuse_changes(f"{folder.path} holds a study", old.settings[part], settings[part])
@@ -126,7 +131,7 @@ class Plan:
         settings["start"] = {
             k: x for k, x in first.items() if k.split()[0] in {*OF_THE_TASK, "model"}
         }
-        if folder.has_saved(START):
+        if has_start:
             _refuse_changes(
                 f"{folder.path} holds a start", old.settings["start"], settings["start"]
             )
@@ -134,13 +139,21 @@ class Plan:
             settings | vars(compared), arms, sorted({*old.seeds, *self.seeds}), old.tuning
         )
 
+    def _lasting(self, values: Values) -> Values:
+        """The flags that affect results, with a digest of the local files of data they name."""
+        lasting = among(values, values.keys() - _FREE)
+        for name in _DATA:
+            if files := [*filter(Path.is_file, map(Path, split_names(values.get(name) or "")))]:
+                lasting[f"{name} checksum"] = ",".join(map(self._digest, files))
+        return lasting
+
     def _check_fairness(self, baseline: str | None) -> None:
         arms = self.design.arms
         if baseline not in (None, START, *arms):
             raise UsageError(f"--baseline={baseline}: use {', '.join(arms)} or {START}.")
         if self.sft is not None and len({own.get("model") for own in arms.values()}) > 1:
             raise UsageError("With --warm_start, all arms share one --model.")
-        resolved = {arm: train.preset(own) | own for arm, own in arms.items()}
+        resolved = {arm: train.with_preset(own) for arm, own in arms.items()}
         for name in sorted({*OF_THE_TASK, "token_budget", "steps", "eval_data"}):
             values = {x: own.get(name, train.FLAGS.defaults[name]) for x, own in resolved.items()}
             if len(set(values.values())) > 1:
@@ -154,7 +167,7 @@ def among(values: Values, names: Collection[str]) -> Values:
 def _read_arms(files: str, shared: Values) -> dict[str, Values]:
     """An arm is named after its file. The study's own flags override the file's."""
     arms: dict[str, Values] = {}
-    for file in files.split(","):
+    for file in split_names(files):
         if (name := Path(file).stem) in (*arms, START, "tables") or name.startswith("."):
             raise UsageError(f"{file}: the name {name!r} is taken. Rename the file.")
         arms[name] = _read(train.FLAGS, file) | resumable.with_absolute_paths(shared)
@@ -176,17 +189,6 @@ def _numbers(text: str | None, flag: str, kind: type) -> list[Any]:
     if len(set(numbers)) < len(numbers) or not all(0 <= x < math.inf for x in numbers):
         raise UsageError(f"--{flag}={text}: write different numbers from 0, between commas.")
     return numbers
-
-
-def _lasting(values: Values) -> Values:
-    """The flags that affect results, with a digest of the local files of data that they name."""
-    lasting = among(values, values.keys() - _FREE)
-    for name in _DATA:
-        if files := [
-            path for x in (values.get(name) or "").split(",") if (path := Path(x)).is_file()
-        ]:
-            lasting[f"{name} checksum"] = ",".join(map(_digest, files))
-    return lasting
 
 
 def _digest(path: Path) -> str:

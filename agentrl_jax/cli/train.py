@@ -56,7 +56,7 @@ FLAGS = Flags("train", *GROUPS)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
-    values, folder = resumable.resolve(FLAGS, arguments, preset)
+    values, folder = resumable.resolve(FLAGS, arguments, with_preset)
     build(TrainOptions, values)
     settings, replicas = read_settings(values), MeshReplicas.parse(values["mesh"])
     env, tasks = (setup := task_flags.Setup(values)).training(settings.seed)
@@ -78,12 +78,12 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     return resumable.run_steps(FLAGS, values, folder, trainer, policy, replicas, setup)
 
 
-def preset(values: Values) -> Values:
-    """Without its settings for any block that `values` replace."""
+def with_preset(values: Values) -> Values:
+    """Adds the settings of their --method, except those for any block that `values` replace."""
     own = methods.preset(values.get("method", "at2po"), FLAGS)
     replaced = (block for block in _SETTINGS_OF if values.get(block) not in (None, own.get(block)))
     dropped = {name for block in replaced for name in _SETTINGS_OF[block]}
-    return {name: value for name, value in own.items() if name not in dropped}
+    return {name: value for name, value in own.items() if name not in dropped} | values
 
 
 def _teacher(name: str, student: Policy, replicas: MeshReplicas) -> Teacher:

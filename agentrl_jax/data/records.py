@@ -75,7 +75,9 @@ def read_records(names: str, headers: Collection[str] = ()) -> Iterator[Record]:
 
 
 def split_names(names: str) -> list[str]:
-    return [names] if os.path.isfile(names) else [name.strip() for name in names.split(",")]
+    """The names between commas, unless all of it names one file or folder."""
+    is_one = os.path.exists(os.path.expanduser(names))
+    return [names] if is_one else [name.strip() for name in names.split(",")]
 
 
 def _stem(name: str) -> str:

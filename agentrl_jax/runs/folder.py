@@ -39,8 +39,8 @@ class RunFolder:
         self.profile = self.path / "profile"
         self.tensorboard = self.path / "tensorboard"
         self.report = self.path / "report.html"
-        self.test = self.path / "test.jsonl"  # In a study: the predictions, or a trial's scores.
-        self.validation = self.path / "validation.json"
+        self.test = self.path / "test.jsonl"  # In a study: the final predictions.
+        self.validation = self.path / "validation.json"  # In a study: a trial's scores.
         self._manifest = self.path / "run.json"
 
     def command(self) -> str | None:

@@ -21,6 +21,7 @@ from agentrl_jax.cli import process, train
 from agentrl_jax.cli.flags import Flags, build, names_of, require
 from agentrl_jax.cli.study_design import OF_THE_TASK
 from agentrl_jax.cli.tasks import Setup
+from agentrl_jax.data.records import split_names
 from agentrl_jax.envs.executor import Outcome
 from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Growth
@@ -119,9 +120,9 @@ def check(arguments):
     setup = Setup(common | {"limit": options.questions})
     (env, tasks), dtype = setup.evaluation(), build(train.ModelOptions, common).compute_dtype
     rules = setup.rules(env, policy)
-    for file in require(common, "arms").split(","):
+    for file in split_names(require(common, "arms")):
         own = FLAGS.given([f"--flagfile={file}"]) | given | {"prompts_per_step": len(tasks)}
-        own = FLAGS.defaults | train.preset(own) | own
+        own = FLAGS.defaults | train.with_preset(own)
         if differing := sorted(x for x in OF_THE_TASK | names_of(Sampling) if own[x] != common[x]):
             raise UsageError(f"{file} sets --{differing[0]}. Give that for all arms, as a flag.")
         settings = train.read_settings(own)

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance")
-from tests.conformance import test_family, test_vectors  # noqa: E402
+from tests.conformance import test_family, test_vectors
 
 MODULES = test_family, test_vectors
 
