@@ -138,7 +138,7 @@ def ratios(results):
 
 
 def main():
-    from agentrl_jax.models.huggingface import download
+    from agentrl_jax.models.huggingface import find_folder
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=["w1", "w2"], default=["w1", "w2"])
@@ -148,7 +148,7 @@ def main():
     entrants = {
         name: contenders(name, "bfloat16" if native else "float32") for name in args.workloads
     }
-    download(MODEL, with_weights=True)
+    find_folder(MODEL, "--model")  # Downloads it, since the contenders run offline.
     for workload in args.workloads:
         print(table(workload, compare(entrants[workload], args.rounds)), flush=True)
 
