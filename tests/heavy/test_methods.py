@@ -119,9 +119,7 @@ def mechanism_shows(warm, name, seed):
     what, sizes, off = MECHANISMS[name]
     flags = sizes | {"seed": seed}
     (on, with_it), (plain, without) = run(warm, name, flags), run(warm, name, flags | off)
-    assert np.isfinite(on).all()
-    if not on.any() and name != "flow_grpo":  # Its prompts are new to it.
-        return False
+    assert np.isfinite(on).all() and (on.any() or name == "flow_grpo")  # Its prompts are new to it.
     if what == "rollout":
         return with_it["sampled_tokens"] != without["sampled_tokens"]
     if what == "loss":
@@ -132,8 +130,9 @@ def mechanism_shows(warm, name, seed):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_the_mechanism_changes_the_step(name, warm):
-    """A clip acts only if a sample reaches it, and the samples vary with the CPU's rounding."""
-    assert any(mechanism_shows(warm, name, seed) for seed in range(12))
+    # These two show only if a sample reaches the clip, and samples vary with the CPU's rounding.
+    seeds = range(12 if name in ("gspo", "a2tgpo") else 1)
+    assert any(mechanism_shows(warm, name, seed) for seed in seeds)
 
 
 @pytest.mark.parametrize(
