@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax.envs import Environment, Episode, Task, agent_file
-from agentrl_jax.envs.rules import Limits, Rules
-from agentrl_jax.envs.tools import as_tool
-from agentrl_jax.errors import UsageError
+from agentrl_jax.agents import agent_file
+from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.envs import Environment, Episode, Task
 from agentrl_jax.serving.completions import Completions
 from agentrl_jax.serving.loop import play
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.protocols import ToolSchema
+from agentrl_jax.tools.tool import as_tool
 
 __all__ = ["Agent"]
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax import estimators
+from agentrl_jax.agents.demonstrations import play
+from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.demonstrations import play
 from agentrl_jax.envs.environment import Environment, Move
-from agentrl_jax.envs.path_state import PathState
-from agentrl_jax.envs.rules import Limits, Rules
-from agentrl_jax.errors import UsageError
 from agentrl_jax.text.chat import Chat
 
 __all__ = ["check_branching", "check_credit", "check_environment", "check_loss"]

@@ -14,19 +14,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from agentrl_jax.base.options import require
 from agentrl_jax.cli import quickstart, train
-from agentrl_jax.cli.flags import as_arguments, require
+from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.cli.tasks import Setup
-from agentrl_jax.hardware import local_chip
-from agentrl_jax.replicas import has_replica_axis
+from agentrl_jax.parallel.hardware import local_chip
+from agentrl_jax.parallel.replicas import has_replica_axis
+from agentrl_jax.parallel.sharding import DATA, FSDP, TENSOR
 from agentrl_jax.runs.folder import to_json
-from agentrl_jax.sharding import DATA, FSDP, TENSOR
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import Reinforce
 
 
 class PmapReplicas:
-    """`agentrl_jax.replicas.Replicas`, with one replica per local device."""
+    """`agentrl_jax.parallel.replicas.Replicas`, with one replica per local device."""
 
     def __init__(self, count: int | None = None):
         self.count, self.chip = count or jax.local_device_count(), local_chip()

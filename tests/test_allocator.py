@@ -7,7 +7,7 @@ import pytest
 # Each buffer is too large for the hole that the last one left.
 PROGRAM = """
 import sys, time
-from agentrl_jax import allocator
+from agentrl_jax.base import allocator
 allocator.keep_freed_memory(int(sys.argv[1]) << 20)
 pins = []
 for megabytes in range(50, 58):

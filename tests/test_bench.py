@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import pytest
 
-from agentrl_jax.bench import flops, slow_tools
 from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
+from agentrl_jax.planning.bench import flops, slow_tools
 from experiments.benchmarks import compare
 from tests.commands import agentrl
 from tests.toys import CONFIG

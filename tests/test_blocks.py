@@ -12,14 +12,14 @@ from agentrl_jax import estimators, testing
 from agentrl_jax.cli import train
 from agentrl_jax.envs.builtin.lookup import lookup
 from agentrl_jax.estimators import expansion, groups, signal_credit, turn_credit
+from agentrl_jax.learner.activations import Lengths
+from agentrl_jax.learner.scoring import Scorer
+from agentrl_jax.learner.update import Forward
+from agentrl_jax.learner.updater import _in_first_row, on_turns
 from agentrl_jax.methods.options import ScheduleOptions
 from agentrl_jax.methods.presets import PRESETS
 from agentrl_jax.rollout.sampling import Sampling, top_entropy
 from agentrl_jax.training import signals, stages
-from agentrl_jax.training.activations import Lengths
-from agentrl_jax.training.scoring import Scorer
-from agentrl_jax.training.update import Forward
-from agentrl_jax.training.updater import _in_first_row, on_turns
 from agentrl_jax.tree.tree import Node, Tree
 from experiments.presets import early_bird
 from tests import reference, toys

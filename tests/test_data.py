@@ -6,11 +6,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data import records
 from agentrl_jax.data.documents import Document, read_documents
 from agentrl_jax.data.order import shuffled, spread
 from agentrl_jax.data.tasks import ColumnOptions, Task, overlap, read_tasks, supporting_titles
-from agentrl_jax.errors import UsageError
 
 
 def saved(folder, *records, name="data.jsonl"):

@@ -6,13 +6,13 @@ import gymnasium
 import pytest
 
 from agentrl_jax import testing
+from agentrl_jax.agents.demonstrations import demonstrate
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import Document
 from agentrl_jax.envs import Environment, GymWorld, Move, Step, Task
-from agentrl_jax.envs.bm25 import Bm25
 from agentrl_jax.envs.builtin import gym, lookup, sokoban
 from agentrl_jax.envs.builtin.search import search
-from agentrl_jax.envs.demonstrations import demonstrate
-from agentrl_jax.errors import UsageError
+from agentrl_jax.tools.bm25 import Bm25
 from tests import toys
 
 PAGES = [

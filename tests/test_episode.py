@@ -1,9 +1,9 @@
 import pytest
 
+from agentrl_jax.agents.observations import CUT_MARK
+from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.rules import LIMIT_NOTICE
 from agentrl_jax.envs.episode import End
-from agentrl_jax.envs.observations import CUT_MARK
-from agentrl_jax.envs.path_state import PathState
-from agentrl_jax.envs.rules import LIMIT_NOTICE
 from tests import toys
 from tests.toys import END, json_call, play, roomy, toy_env
 

@@ -11,8 +11,8 @@ from agentrl_jax.cli import environments
 from agentrl_jax.envs import Episode, Task
 from agentrl_jax.envs.builtin.lookup import lookup
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.evaluation import predictions, summary
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.training import predictions, summary
 from tests.commands import LOOKUP, SMALL, agentrl, refusal, weights
 
 
@@ -45,7 +45,7 @@ def test_pass_at_k_and_tasks_that_were_not_scored_or_not_played():
 
 
 def test_every_prediction_is_in_the_file(warm, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("agentrl_jax.training.evaluation._PATHS_AT_ONCE", 32)
+    monkeypatch.setattr("agentrl_jax.evaluation.evaluator._PATHS_AT_ONCE", 32)
     lenient = dataclasses.replace(lookup(), same_answer=lambda answer, gold: answer[0] == gold[0])
     monkeypatch.setitem(environments._FACTORIES, "lookup", lambda: lenient)
     flags = LOOKUP | {"model": warm, "limit": 12, "samples": 4, "predictions": tmp_path / "p.jsonl"}
@@ -63,7 +63,7 @@ def test_every_prediction_is_in_the_file(warm, tmp_path, capsys, monkeypatch):
 
 
 HALTS_ONCE = """
-from agentrl_jax.errors import Halt
+from agentrl_jax.base.errors import Halt
 
 faults = [Halt("Down.")]
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 import threading
 
-from agentrl_jax.envs.executor import Executor, Job, Outcome
+from agentrl_jax.tools.executor import Executor, Job, Outcome
 
 
 def finish(executor):
@@ -35,7 +35,7 @@ def test_a_hung_worker_is_replaced_and_waiting_in_line_costs_no_time():
 def test_the_process_exits_though_a_tool_never_returns():
     program = """
 import threading
-from agentrl_jax.envs.executor import Executor, Job
+from agentrl_jax.tools.executor import Executor, Job
 with Executor(workers=1, timeout=0.1) as executor:
     executor.submit(0, [Job("Tool search", threading.Event().wait)])
     executor.collect(wait=True)

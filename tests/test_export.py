@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import tensors
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.export import export

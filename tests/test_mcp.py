@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment
-from agentrl_jax.envs.mcp_servers import mcp_tools
-from agentrl_jax.errors import Halt, UsageError
+from agentrl_jax.tools.mcp_servers import mcp_tools
 from tests.toys import END, json_call, play, roomy
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))

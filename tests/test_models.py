@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import tensors
 from agentrl_jax.models.config import ModelConfig, Sliding
 from agentrl_jax.models.rope import Rope

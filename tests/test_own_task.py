@@ -12,7 +12,7 @@ from tests.servers import chat_reply, serving
 
 CODE = '''
 from agentrl_jax.envs import Environment, tool
-from agentrl_jax.errors import Halt
+from agentrl_jax.base.errors import Halt
 
 calls = []
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import jax
 import pytest
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.cli import process
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.errors import UsageError
 from agentrl_jax.models.decoder import param_shapes
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.planning.topologies import parse_topology

@@ -15,16 +15,16 @@ import httpx
 import numpy as np
 import pytest
 
-from agentrl_jax.cli.progress import progress
+from agentrl_jax.base.errors import Halt, UsageError
+from agentrl_jax.base.progress import progress
 from agentrl_jax.data.documents import Document
 from agentrl_jax.data.streams import stream_documents
-from agentrl_jax.envs import retriever
 from agentrl_jax.envs.builtin.search import search
-from agentrl_jax.envs.retriever import Retriever
-from agentrl_jax.errors import Halt, UsageError
 from agentrl_jax.retrieval import folder, sparse
 from agentrl_jax.retrieval.passages import contents
 from agentrl_jax.retrieval.server import Server
+from agentrl_jax.tools import retriever
+from agentrl_jax.tools.retriever import Retriever
 from tests import toys
 from tests.commands import agentrl, refusal
 from tests.servers import serving

@@ -7,11 +7,12 @@ import time
 import numpy as np
 import pytest
 
-from agentrl_jax.envs import Episode, Judge, Task, endpoint
-from agentrl_jax.envs.executor import Job
+from agentrl_jax.base.errors import Halt, UsageError
+from agentrl_jax.envs import Episode, Judge, Task
 from agentrl_jax.envs.reward import same_answer
-from agentrl_jax.envs.waiting import resolve
-from agentrl_jax.errors import Halt, UsageError
+from agentrl_jax.tools import endpoint
+from agentrl_jax.tools.executor import Job
+from agentrl_jax.tools.waiting import resolve
 from tests import toys
 from tests.servers import chat_reply, serving
 from tests.toys import END, play, roomy, toy_env

@@ -8,9 +8,9 @@ import chex
 import numpy as np
 import pytest
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs.episode import End
-from agentrl_jax.errors import UsageError
-from agentrl_jax.methods.method import Growth
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.sampling import Sampling
 from tests import reference, toys
 from tests.toys import ANY, CONFIG, END, OTHER_END, grow, ids, scripted, toy_env

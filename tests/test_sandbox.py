@@ -6,11 +6,11 @@ import socket
 import pytest
 
 from agentrl_jax import testing
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs import Task
 from agentrl_jax.envs.builtin import math
-from agentrl_jax.envs.sandbox import LONGEST_OUTPUT, Sandbox, SandboxOptions
-from agentrl_jax.envs.waiting import resolve
-from agentrl_jax.errors import UsageError
+from agentrl_jax.tools.sandbox import LONGEST_OUTPUT, Sandbox, SandboxOptions
+from agentrl_jax.tools.waiting import resolve
 
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 

@@ -3,8 +3,8 @@
 import itertools
 import threading
 
-from agentrl_jax.methods.method import Growth
 from agentrl_jax.rollout.engine import step_key
+from agentrl_jax.rollout.growth import Growth
 from tests import toys
 from tests.test_rollout import TREE, says
 from tests.toys import ANY, toy_env

@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
+from agentrl_jax.agents import agent_file
+from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.cli.main import main
 from agentrl_jax.client import Agent
-from agentrl_jax.envs import Environment, agent_file, endpoint
-from agentrl_jax.errors import Halt, UsageError
-from agentrl_jax.methods.method import Growth
+from agentrl_jax.envs import Environment
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.serving.completions import Completions
+from agentrl_jax.tools import endpoint
 from tests import toys
 from tests.commands import LOOKUP, agentrl
 from tests.servers import serving

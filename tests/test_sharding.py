@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from agentrl_jax import estimators
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.learner.update import TrainState
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.rope import Rope
-from agentrl_jax.replicas import make_mesh, mesh_shape
+from agentrl_jax.parallel.replicas import make_mesh, mesh_shape
+from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.sharding import PROJECTIONS
 from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
 from agentrl_jax.training.saved_weights import SavedWeights
-from agentrl_jax.training.update import TrainState
 from tests import toys
 from tests.test_rollout import TREE, assert_same_trees
 from tests.test_update import assert_same_update, examples, nudged, packed_update, updater_for

@@ -11,8 +11,8 @@ import pytest
 
 from agentrl_jax import estimators
 from agentrl_jax.envs import tool
-from agentrl_jax.envs.executor import Executor, Job, Outcome
-from agentrl_jax.training.updater import Example
+from agentrl_jax.learner.updater import Example
+from agentrl_jax.tools.executor import Executor, Job, Outcome
 from tests import toys
 from tests.test_executor import finish
 from tests.test_rollout import TREE, assert_same_trees

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax import hardware
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.errors import UsageError
+from agentrl_jax.learner.updater import UpdateOptions
 from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.methods.presets import PRESETS
+from agentrl_jax.parallel import hardware
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
-from agentrl_jax.training.updater import UpdateOptions
 from experiments.pmap_lookup import PmapReplicas
 from tests import toys
 from tests.toys import CONFIG, toy_env

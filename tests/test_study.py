@@ -1,16 +1,13 @@
-import functools
 import itertools
 import json
 import shutil
 
 import chex
-import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from agentrl_jax import reuse
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.cli.study_design import Plan
-from agentrl_jax.errors import UsageError
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import write_whole
 from agentrl_jax.runs.study import Design, StudyFolder
@@ -165,16 +162,6 @@ def test_a_setting_is_fixed_only_once_something_saved_depends_on_it(tmp_path, ca
 def test_the_best_rate_is_the_lowest_of_those_that_score_highest():
     design = Design({}, {}, [], {"a": {"0.001": 0.7, "1e-05": 0.5, "0.0001": 0.7}})
     assert (design.best_rate("a"), design.best_rate("b")) == (1e-4, None)
-
-
-def test_programs_are_shared_only_within_the_context_and_for_equal_inputs():
-    def program(**keywords):
-        return reuse.shared(object, functools.partial(max, Design({}, {}, [1]), **keywords))
-
-    assert program(x=1) is not program(x=1)
-    with reuse.sharing_programs():
-        assert program(x=1) is program(x=1)
-        assert len({program(x=x) for x in (1, 2, 1.0, True, np.ones(2), np.zeros(2))}) == 6
 
 
 @pytest.mark.parametrize("names", ["mine, v2.csv", "other.csv, mine.csv"])

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from agentrl_jax.envs.demonstrations import conversation_spans
-from agentrl_jax.errors import UsageError
+from agentrl_jax.agents.demonstrations import conversation_spans
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.native import JsonProtocol
 from agentrl_jax.text.stops import STOPPED, stop_table

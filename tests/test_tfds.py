@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import read_tasks
-from agentrl_jax.errors import UsageError
 
 
 class LocalQuiz(tfds.core.GeneratorBasedBuilder):

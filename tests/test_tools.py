@@ -9,16 +9,16 @@ import time
 
 import pytest
 
+from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment, Task, tool
 from agentrl_jax.envs.environment import refuse_side_effects
 from agentrl_jax.envs.episode import End
-from agentrl_jax.envs.executor import Job, Outcome
-from agentrl_jax.envs.rules import Limits, Rules
-from agentrl_jax.envs.tools import as_tool
-from agentrl_jax.envs.waiting import in_line, resolve
-from agentrl_jax.errors import Halt, UsageError
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.protocols import ToolCall
+from agentrl_jax.tools.executor import Job, Outcome
+from agentrl_jax.tools.tool import as_tool
+from agentrl_jax.tools.waiting import in_line, resolve
 from tests import toys
 from tests.toys import END, json_call, play, roomy
 

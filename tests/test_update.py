@@ -13,10 +13,10 @@ from jax.flatten_util import ravel_pytree
 
 from agentrl_jax import estimators
 from agentrl_jax.estimators.rows import AGGREGATIONS
+from agentrl_jax.learner import update
+from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models.logprobs import token_logprobs
-from agentrl_jax.training import update
-from agentrl_jax.training.updater import Example, UpdateOptions, Updater
 from agentrl_jax.tree.tree import Node, Tree
 from tests import reference, toys
 from tests.toys import CONFIG

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 from agentrl_jax import estimators
+from agentrl_jax.agents.demonstrations import demonstrate
+from agentrl_jax.agents.dialogue import from_memory
+from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment, Move, Step
-from agentrl_jax.envs.demonstrations import demonstrate
-from agentrl_jax.envs.dialogue import from_memory
 from agentrl_jax.envs.environment import refuse_side_effects
 from agentrl_jax.envs.episode import End
-from agentrl_jax.errors import Halt, UsageError
+from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
 from agentrl_jax.methods.compose import MethodOptions
-from agentrl_jax.methods.method import Growth
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.training.supervise import chain
-from agentrl_jax.training.updater import Example, UpdateOptions, Updater
 from tests import reference, toys
 from tests.toys import ANY, CONFIG, END, json_call, play, roomy
 

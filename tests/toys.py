@@ -10,22 +10,22 @@ import jax
 import numpy as np
 import tokenizers
 
+from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
-from agentrl_jax.envs.executor import Executor
-from agentrl_jax.envs.rules import Limits, Rules
-from agentrl_jax.envs.tools import Tool
-from agentrl_jax.hardware import Chip
-from agentrl_jax.methods.method import Growth
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.parallel.hardware import Chip
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.protocols import ToolSchema
 from agentrl_jax.text.tokenizer import load_tokenizer
+from agentrl_jax.tools.executor import Executor
+from agentrl_jax.tools.tool import Tool
 from agentrl_jax.tree.tree import Node, Tree
 
 CONFIG = ModelConfig(

@@ -10,26 +10,26 @@ from typing import Any
 
 import jax
 
-from agentrl_jax import hardware, hosts
-from agentrl_jax.bench import flops, slow_tools
-from agentrl_jax.bench.workloads import WORKLOADS, FixedRules, Workload
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option
+from agentrl_jax.base.progress import progress
 from agentrl_jax.cli import process
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, build
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.cli.progress import progress
-from agentrl_jax.errors import UsageError
+from agentrl_jax.learner.updater import UpdateOptions
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, init_params, param_shapes
 from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.parallel import hardware, hosts
+from agentrl_jax.parallel.replicas import MeshReplicas
+from agentrl_jax.planning.bench import flops, slow_tools
+from agentrl_jax.planning.bench.workloads import WORKLOADS, FixedRules, Workload
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.profiling import traced
 from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
-from agentrl_jax.training.updater import UpdateOptions
 
 _FROM_THE_STEP = (
     *("rollout_s", "update_s", "sampled_tokens", "prefilled_tokens", "packed_tokens"),

@@ -7,21 +7,22 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from agentrl_jax.agents.path_state import PathState, Transition
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.options import Values, build, require
 from agentrl_jax.cli import endpoint, process
 from agentrl_jax.cli import tasks as task_flags
-from agentrl_jax.cli.flags import Flags, Values, build, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import CheckpointOptions, ModelOptions
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
-from agentrl_jax.envs.executor import Outcome
-from agentrl_jax.envs.path_state import PathState, Transition
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.methods.method import Growth
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.drawing import printable
 from agentrl_jax.serving.loop import play
+from agentrl_jax.tools.executor import Outcome
 from agentrl_jax.training.policy import Policy, open_policy
 
 _log = logging.getLogger(__name__)

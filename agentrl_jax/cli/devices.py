@@ -7,10 +7,10 @@ import re
 
 import jax
 
-from agentrl_jax import hosts
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.cli import process
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
+from agentrl_jax.parallel import hosts
 
 _log = logging.getLogger(__name__)
 

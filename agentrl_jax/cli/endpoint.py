@@ -2,10 +2,9 @@
 
 import dataclasses
 
-from agentrl_jax.cli.flags import Values, build
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, Values, build, option
 from agentrl_jax.serving.completions import Completions
 
 _OF_OUR_SAMPLER = ("top_k", "dtype", "mesh", "kv_tokens", "coordinator", "step", "best")

@@ -6,21 +6,20 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agentrl_jax.cli.flags import Values, build, require
+from agentrl_jax.agents.dialogue import from_memory
+from agentrl_jax.base.errors import UsageError, blamed
+from agentrl_jax.base.imports import json_object, load
+from agentrl_jax.base.options import Options, Values, build, option, require
 from agentrl_jax.data.documents import own_paragraphs, read_documents
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.bm25 import Bm25
 from agentrl_jax.envs.builtin import gym, lookup, math, search, sokoban
-from agentrl_jax.envs.dialogue import from_memory
 from agentrl_jax.envs.environment import PROTOCOLS, Environment
 from agentrl_jax.envs.judge import Judge
-from agentrl_jax.envs.mcp_servers import mcp_tools
-from agentrl_jax.envs.retriever import Retriever
-from agentrl_jax.envs.sandbox import SandboxOptions
-from agentrl_jax.errors import UsageError, blamed
-from agentrl_jax.imports import json_object, load
-from agentrl_jax.options import Options, option
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
+from agentrl_jax.tools.bm25 import Bm25
+from agentrl_jax.tools.mcp_servers import mcp_tools
+from agentrl_jax.tools.retriever import Retriever
+from agentrl_jax.tools.sandbox import SandboxOptions
 
 _FACTORIES: dict[str, Callable[..., Environment]] = {
     "qa": lambda: Environment(),

@@ -5,23 +5,23 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax import hosts
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option, require
+from agentrl_jax.base.progress import progress
 from agentrl_jax.cli import endpoint, process
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import CheckpointOptions, ModelOptions
-from agentrl_jax.cli.progress import progress
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.evaluation.evaluator import Evaluator, evaluate_served
+from agentrl_jax.evaluation.summary import table
+from agentrl_jax.parallel import hosts
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.folder import write_lines
 from agentrl_jax.runs.storage import locate
-from agentrl_jax.training.evaluation import Evaluator, evaluate_served
 from agentrl_jax.training.policy import open_policy
-from agentrl_jax.training.summary import table
 
 _log = logging.getLogger(__name__)
 

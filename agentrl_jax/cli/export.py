@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax import hardware
-from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import MODEL_HELP, CheckpointOptions
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
+from agentrl_jax.parallel import hardware
 from agentrl_jax.training.export import export
 from agentrl_jax.training.policy import open_policy
 

@@ -1,22 +1,19 @@
 """From absl flags to frozen configs, and back to a flag file."""
 
 import contextlib
-import dataclasses
 import json
 import sys
-import typing
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from absl import flags
 
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, Values, fields_of, kind_of
+from agentrl_jax.cli import naming
 from agentrl_jax.cli.main import COMMANDS
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options
 
-Group = TypeVar("Group", bound=Options)
-Values = dict[str, Any]
 _DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
     int: flags.DEFINE_integer,
@@ -35,9 +32,8 @@ class Flags:
         self, command: str, *groups: type[Options], positional: str | None = None, **defaults: Any
     ):
         self.command, self._positional = command, positional
-        self._fields = {
-            field.name: field for group in groups for field in dataclasses.fields(group)
-        }
+        self._fields = fields_of(*groups)
+        naming.add_flag_names(set(self._fields))
         self.defaults = {name: field.default for name, field in self._fields.items()} | defaults
 
     def given(self, arguments: Sequence[str]) -> Values:
@@ -47,7 +43,7 @@ class Flags:
             sys.exit(0)
         registry = flags.FlagValues()
         for name, field in self._fields.items():
-            kind = (typing.get_args(field.type) or [field.type])[0]
+            kind = kind_of(field)
             _DEFINERS[kind](name, None, field.metadata["help"], flag_values=registry)
         try:
             _, *stray = registry(["agentrl", *arguments])
@@ -88,25 +84,10 @@ class Flags:
             default, choices = self.defaults[name], field.metadata["choices"]
             lines.append(f"  --{name}" if default is None else f"  {_as_flag(name, default)}")
             listed = f" One of {', '.join(choices)}." if choices else ""
-            lines.append(f"      {field.metadata['help']}{listed}")
+            lines.append(f"      {naming.with_flags(field.metadata['help'])}{listed}")
         return "\n".join(
             [*lines, "  --flagfile", "      Reads more flags from a file, one per line."]
         )
-
-
-def build(group: type[Group], values: Mapping[str, Any]) -> Group:
-    """One config from a command's values. It checks them. Fields without a flag keep defaults."""
-    return group(**{f.name: values[f.name] for f in dataclasses.fields(group) if f.name in values})
-
-
-def names_of(*groups: type[Options]) -> set[str]:
-    return {field.name for group in groups for field in dataclasses.fields(group)}
-
-
-def require(values: Mapping[str, Any], name: str) -> Any:
-    if not values[name]:
-        raise UsageError(f"--{name} is required.")
-    return values[name]
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:

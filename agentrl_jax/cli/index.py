@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option, require
+from agentrl_jax.base.progress import progress
 from agentrl_jax.cli import process
-from agentrl_jax.cli.flags import Flags, build, require
-from agentrl_jax.cli.progress import progress
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.streams import stream_documents
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
 from agentrl_jax.retrieval import dense, folder
 
 DEFAULT_ENCODER = "intfloat/e5-base-v2"

@@ -6,9 +6,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, Values, build, option
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.environments import EnvOptions
-from agentrl_jax.cli.flags import Flags, Values, build
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.conversations import parse_conversation
 from agentrl_jax.data.documents import TEXT_COLUMNS, own_paragraphs, parse_documents
 from agentrl_jax.data.records import Record, read_records
@@ -21,8 +23,6 @@ from agentrl_jax.data.tasks import (
     question_key,
     read_tasks,
 )
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
 from agentrl_jax.runs.drawing import printable
 
 _log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Sequence
 
 from agentrl_jax import __version__
-from agentrl_jax.cli import process
-from agentrl_jax.errors import UsageError
-from agentrl_jax.preemption import Preempted
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.cli import naming, process
+from agentrl_jax.parallel.preemption import Preempted
 from agentrl_jax.runs.folder import to_json
 
 COMMANDS = {
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         process.prepare()
         print(to_json(importlib.import_module(f"agentrl_jax.cli.{command}").run(rest)))
     except UsageError as error:
-        print(f"agentrl: {error}", file=sys.stderr)
+        print(f"agentrl: {naming.with_flags(str(error))}", file=sys.stderr)
         process.fail(2)
     except KeyboardInterrupt:
         print("agentrl: interrupted.", file=sys.stderr)

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentrl_jax.cli.flags import Flags, Values, as_arguments
-from agentrl_jax.errors import UsageError
-from agentrl_jax.imports import FILE_PREFIX, load
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.imports import FILE_PREFIX, load
+from agentrl_jax.base.options import Values
+from agentrl_jax.cli.flags import Flags, as_arguments
 from agentrl_jax.methods.presets import PRESETS
 
 _log = logging.getLogger(__name__)

@@ -3,10 +3,10 @@
 import dataclasses
 import logging
 
-from agentrl_jax import hardware
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.options import Options, option
+from agentrl_jax.parallel import hardware
 from agentrl_jax.runs.folder import RunFolder, scores_by_step
 
 _log = logging.getLogger(__name__)

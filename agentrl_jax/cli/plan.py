@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 
+from agentrl_jax.agents.rules import Limits
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, Values, build, option, require
 from agentrl_jax.cli import train
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, Values, build, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.envs.rules import Limits
-from agentrl_jax.errors import UsageError
 from agentrl_jax.models.shapes import SHAPES
-from agentrl_jax.options import Options, option
 from agentrl_jax.planning.plan import PHASES, USABLE_SHARE, Recipe, plan
 from agentrl_jax.planning.topologies import GIB, parse_topology
 from agentrl_jax.training.policy import open_config

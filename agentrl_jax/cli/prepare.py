@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.cli.flags import Flags, build
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data import benchmarks
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
 from agentrl_jax.runs.storage import locate, write_whole
 
 

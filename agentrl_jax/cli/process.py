@@ -9,7 +9,8 @@ import time
 from importlib.util import find_spec
 from typing import NoReturn
 
-from agentrl_jax import allocator
+from agentrl_jax.base import allocator
+from agentrl_jax.cli import naming
 
 STARTED = time.perf_counter()  # Before the slow imports.
 
@@ -20,7 +21,8 @@ def prepare() -> None:
     handler, show = logging.StreamHandler(_Stderr()), sys.unraisablehook
     handler.addFilter(lambda record: not (record.exc_info and _is_echo(record.exc_info[1])))
     sys.unraisablehook = lambda event: None if _is_echo(event.exc_value) else show(event)
-    logging.basicConfig(format="%(message)s", handlers=[handler])
+    handler.setFormatter(_WithFlags())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("agentrl_jax").setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax also raises what it logs.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", own_cache())
@@ -63,6 +65,11 @@ def fail(status: int) -> NoReturn:
 def _is_echo(error: BaseException | None) -> bool:
     """A failed save is reported once. TensorStore's other writes would each add a traceback."""
     return "in OCDBT database" in str(error) or str(error) == "Event loop is closed"
+
+
+class _WithFlags(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return naming.with_flags(super().format(record))
 
 
 class _Stderr:

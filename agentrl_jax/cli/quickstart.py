@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax import reuse
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option
 from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli import export, sft, train
-from agentrl_jax.cli.flags import Flags, as_arguments, build
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
+from agentrl_jax.cli.flags import Flags, as_arguments
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.tiny_policy import write_tiny_policy
@@ -61,7 +60,6 @@ class QuickstartOptions(Options):
 FLAGS = Flags("quickstart", QuickstartOptions)
 
 
-@reuse.sharing_programs()
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     options, began = build(QuickstartOptions, FLAGS.parse(arguments)), time.perf_counter()
     if "://" in options.run_dir:

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.cli.flags import Flags, build, names_of, require
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, names_of, option, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.records import split_names
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
 from agentrl_jax.report.comparison import ComparisonOptions
 from agentrl_jax.report.loading import load
 from agentrl_jax.report.page import GENERATOR, Report

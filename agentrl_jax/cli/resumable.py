@@ -9,24 +9,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax import hosts
+from agentrl_jax.agents.agent_file import AGENT_FILE
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Values, build, names_of, require
+from agentrl_jax.base.progress import progress
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, names_of, require
+from agentrl_jax.cli.flags import Flags, as_arguments
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.cli.progress import progress
 from agentrl_jax.cli.tasks import Setup
-from agentrl_jax.cli.tracking import TrackingOptions, tracking
 from agentrl_jax.data.records import split_names
-from agentrl_jax.envs.agent_file import AGENT_FILE
-from agentrl_jax.errors import UsageError
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.evaluation.evaluator import Evaluator
+from agentrl_jax.parallel import hosts
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.runs.storage import locked, write_whole
 from agentrl_jax.training import loop
-from agentrl_jax.training.evaluation import Evaluator
 from agentrl_jax.training.policy import Policy, open_policy
+from agentrl_jax.training.tracking import TrackingOptions, tracking
 
 _OF_THE_LAUNCH = names_of(DeviceOptions)
 _SECONDS_OF_STALE_FILES = 65  # NFS remembers for a minute that a file was missing.

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax import preemption
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option, require
 from agentrl_jax.cli import process
-from agentrl_jax.cli.flags import Flags, build, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.index import DEFAULT_ENCODER, load_encoder
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
+from agentrl_jax.parallel import preemption
 from agentrl_jax.retrieval import folder
 from agentrl_jax.retrieval.server import Server
 from agentrl_jax.runs.folder import to_json

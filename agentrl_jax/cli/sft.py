@@ -5,25 +5,25 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from agentrl_jax.agents.demonstrations import Span, conversation_spans, demonstrate
+from agentrl_jax.agents.rules import Limits
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, option
 from agentrl_jax.cli import resumable
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.environments import EnvOptions
-from agentrl_jax.cli.flags import Flags, build
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.cli.tracking import TrackingOptions
 from agentrl_jax.data.conversations import Conversation, parse_conversation
 from agentrl_jax.data.order import shuffled
 from agentrl_jax.data.records import read_records
-from agentrl_jax.envs.demonstrations import Span, conversation_spans, demonstrate
-from agentrl_jax.envs.rules import Limits
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.learner.updater import UpdateOptions
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.training.loop import RunOptions
 from agentrl_jax.training.supervise import Supervise
-from agentrl_jax.training.updater import UpdateOptions
+from agentrl_jax.training.tracking import TrackingOptions
 
 
 @dataclasses.dataclass(frozen=True)

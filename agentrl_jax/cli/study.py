@@ -6,11 +6,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax import reuse
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Values, build, names_of, require
 from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli import report, sft, train
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, Values, as_arguments, build, names_of, require
+from agentrl_jax.cli.flags import Flags, as_arguments
 from agentrl_jax.cli.model import ModelOptions
 from agentrl_jax.cli.study_design import (
     OF_THE_TASK,
@@ -20,7 +21,6 @@ from agentrl_jax.cli.study_design import (
     StudyOptions,
     among,
 )
-from agentrl_jax.errors import UsageError
 from agentrl_jax.report.comparison import ComparisonOptions
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.runs.folder import RunFolder, to_json
@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     design, runner = plan.design, _Runner(folder, plan)
     deterministic = any(flags.get("deterministic") for flags in plan.arms.values())
     build(DeviceOptions, given).connect(deterministic=deterministic)
-    with RunFolder(folder.path).writing(), locked(folder.path), reuse.sharing_programs():
+    with RunFolder(folder.path).writing(), locked(folder.path):
         folder.write(design)
         for arm in plan.arms:
             if plan.rates and arm not in design.tuning:

@@ -9,14 +9,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, Values, build, names_of, option, require
 from agentrl_jax.cli import resumable, sft, train
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, Values, build, names_of, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.records import split_names
 from agentrl_jax.data.tasks import ColumnOptions, overlap, read_tasks
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
 from agentrl_jax.report.comparison import ComparisonOptions
 from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.runs.study import START, Design, StudyFolder

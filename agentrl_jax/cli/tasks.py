@@ -6,16 +6,16 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from agentrl_jax.agents import agent_file
+from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.base.errors import UsageError, blamed
+from agentrl_jax.base.imports import json_object
+from agentrl_jax.base.options import Options, Values, build, option
 from agentrl_jax.cli import environments
-from agentrl_jax.cli.flags import Flags, Values, as_arguments, build
+from agentrl_jax.cli.flags import Flags, as_arguments
 from agentrl_jax.data.order import shuffled, spread
 from agentrl_jax.data.tasks import ColumnOptions, Task, overlap, read_tasks
-from agentrl_jax.envs import agent_file
 from agentrl_jax.envs.environment import Environment
-from agentrl_jax.envs.rules import Limits, Rules
-from agentrl_jax.errors import UsageError, blamed
-from agentrl_jax.imports import json_object
-from agentrl_jax.options import Options, option
 from agentrl_jax.runs.folder import RunFolder, to_json
 from agentrl_jax.text.chat import Chat
 

@@ -5,25 +5,25 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from agentrl_jax.agents.rules import Limits
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.imports import load
+from agentrl_jax.base.options import Options, Values, build, option
 from agentrl_jax.cli import methods, resumable
 from agentrl_jax.cli import tasks as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
-from agentrl_jax.cli.flags import Flags, Values, build
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.cli.tracking import TrackingOptions
-from agentrl_jax.envs.rules import Limits
-from agentrl_jax.errors import UsageError
-from agentrl_jax.imports import load
+from agentrl_jax.learner.updater import UpdateOptions
 from agentrl_jax.methods.compose import MethodOptions
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.training import requirements
 from agentrl_jax.training.loop import RunOptions
 from agentrl_jax.training.policy import Policy, open_policy
 from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings, Teacher
-from agentrl_jax.training.updater import UpdateOptions
+from agentrl_jax.training.tracking import TrackingOptions
 
 _log = logging.getLogger(__name__)
 _SETTINGS_OF = {

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.streams import stream_records
 from agentrl_jax.data.tasks import ColumnOptions, Task, parse_tasks, question_key, supporting_titles
-from agentrl_jax.errors import UsageError
 
 _log = logging.getLogger(__name__)
 REPOSITORY = "RUC-NLPIR/FlashRAG_datasets"

@@ -2,8 +2,8 @@
 
 import itertools
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.records import Record
-from agentrl_jax.errors import UsageError
 
 Conversation = list[dict[str, str]]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.records import Record, read_records
-from agentrl_jax.errors import UsageError
 
 TEXT_COLUMNS = ("text", "contents", "paragraph_text", "passage", "content")
 

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tables import column_key, table_rows
 from agentrl_jax.data.tfds import PREFIX, tfds_rows
-from agentrl_jax.errors import UsageError
 
 LARGEST_FILE = 2**30  # In bytes, unpacked. Files are read into memory.
 _LIST_KEYS = ("data", "rows", "records", "items", "examples", "questions", "documents")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import Document, parse_documents, read_documents
 from agentrl_jax.data.records import Record, as_record, parse_json_line, split_names
-from agentrl_jax.errors import UsageError
 
 
 def stream_documents(names: str) -> Iterator[Document]:

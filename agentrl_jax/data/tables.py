@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 
 _log = logging.getLogger(__name__)
 _DELIMITERS = ",\t;|"

@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.data.answers import accepted_answers
 from agentrl_jax.data.records import Columns, Record, read_records
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
 
 _QUESTIONS = ("question", "extra_info.question", "problem", "query", "prompt", "questions")
 _ANSWERS = (

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 
 PREFIX = "tfds:"
 _FORMAT = "array_record"  # The default, TFRecord, needs TensorFlow. Parquet ignores slices.

@@ -5,7 +5,7 @@ from agentrl_jax.envs.builtin.gym import GymWorld
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.judge import Judge
-from agentrl_jax.envs.tools import tool
 from agentrl_jax.envs.worlds import Step, World
+from agentrl_jax.tools.tool import tool
 
 __all__ = ["Environment", "Episode", "GymWorld", "Judge", "Move", "Step", "Task", "World", "tool"]

@@ -6,13 +6,13 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import same_answer
-from agentrl_jax.envs.tools import Tool, as_tool
 from agentrl_jax.envs.worlds import ACTION, FORKS, World
-from agentrl_jax.errors import UsageError
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
+from agentrl_jax.tools.tool import Tool, as_tool
 
 # Each protocol, and the answer format that goes with it.
 PROTOCOLS = {"tags": "paper", "search_r1": "answer_tag", "json": "boxed"}

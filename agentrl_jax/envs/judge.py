@@ -10,11 +10,11 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.endpoint import Endpoint, RequestFailed
 from agentrl_jax.envs.episode import Episode
-from agentrl_jax.envs.waiting import in_line, resolve
-from agentrl_jax.errors import UsageError
+from agentrl_jax.tools.endpoint import Endpoint, RequestFailed
+from agentrl_jax.tools.waiting import in_line, resolve
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 _RUBRIC = (

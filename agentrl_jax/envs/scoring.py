@@ -12,8 +12,8 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, tools_of
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score, score_response
-from agentrl_jax.envs.waiting import resolve
 from agentrl_jax.envs.worlds import Step
+from agentrl_jax.tools.waiting import resolve
 
 
 def score_answer(

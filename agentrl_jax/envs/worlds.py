@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from agentrl_jax.base.errors import Halt, blamed
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.waiting import resolve
-from agentrl_jax.errors import Halt, blamed
 from agentrl_jax.text.protocols import ToolSchema
+from agentrl_jax.tools.waiting import resolve
 
 ACTION = "action"  # The tool through which a policy acts, and that tool's one parameter.
 FORKS = ("copy", "replay", None)

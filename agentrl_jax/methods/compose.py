@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from agentrl_jax import estimators
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.imports import json_object, load
+from agentrl_jax.base.options import option
 from agentrl_jax.estimators import signal_credit
-from agentrl_jax.imports import json_object, load
 from agentrl_jax.methods import options
 from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES
 from agentrl_jax.methods.method import TREES, Growth, Method, Objective
-from agentrl_jax.options import option
 
 _MOST_PATHS = 8192
 _GAINS = CREDITS["turn_group"][1]

@@ -3,39 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
-
 from agentrl_jax import estimators
 from agentrl_jax.methods.options import EditOptions, RewardOptions, ScheduleOptions
+from agentrl_jax.rollout.growth import Growth
 
 TREES = "trees"  # The mapped axis along which a credit function may gather the whole batch.
-
-
-@dataclasses.dataclass(frozen=True)
-class Growth:
-    """How a tree grows: `chains` paths from the root, then `rounds` times up to `branches` more.
-
-    Attributes:
-      branching: `branching(turns, key, count=branches)` picks the nodes that get a sibling. If it
-        has a parameter `round`, that gets the round's number, from 1.
-      budget: if set, the most paths.
-      single_turns: a branch stops after its first turn.
-      retries: a pick is a leaf, which gets the environment's feedback and then a child.
-      head_entropy: whether `Turns.head_entropy` is measured.
-    """
-
-    chains: int = 1
-    rounds: int = 0
-    branches: int = 0
-    branching: Callable[..., jax.Array] = estimators.entropy_branching
-    budget: int | None = None
-    single_turns: bool = False
-    retries: bool = False
-    head_entropy: bool = False
-
-    @property
-    def paths(self) -> int:
-        return self.budget or self.chains + self.rounds * self.branches
 
 
 @dataclasses.dataclass(frozen=True)

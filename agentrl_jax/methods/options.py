@@ -4,11 +4,11 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES
 from agentrl_jax.estimators.rows import AGGREGATIONS
 from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES
-from agentrl_jax.options import Options, option
 
 SIGNALS = ("answer_gain", "answer_probability", "observation", "hint", "critic", "teacher")
 

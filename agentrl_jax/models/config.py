@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models.rope import Rope
-from agentrl_jax.sharding import FSDP, TENSOR
+from agentrl_jax.parallel.sharding import FSDP, TENSOR
 
 # Settings that change the computation, with the only value that the decoder implements.
 _FIXED = {

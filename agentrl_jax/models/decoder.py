@@ -13,11 +13,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax import sharding
 from agentrl_jax.models.config import GEMMA, ModelConfig
 from agentrl_jax.models.matmul import linear
 from agentrl_jax.models.rope import Rope
-from agentrl_jax.sharding import FSDP, SPLITS, TENSOR, fan_in, fan_out
+from agentrl_jax.parallel import sharding
+from agentrl_jax.parallel.sharding import FSDP, SPLITS, TENSOR, fan_in, fan_out
 
 Params = dict[str, Any]
 # Queries [L, K, G, E], keys and values [L, K, E], the layer's cache and its sliding window or None,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models.config import ModelConfig
 
 

@@ -6,9 +6,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax import sharding
 from agentrl_jax.models.matmul import contract, contract_rows
-from agentrl_jax.sharding import FSDP, TENSOR
+from agentrl_jax.parallel import sharding
+from agentrl_jax.parallel.sharding import FSDP, TENSOR
 
 
 def token_logprobs(

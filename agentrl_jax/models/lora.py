@@ -7,7 +7,7 @@ import numpy as np
 
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
-from agentrl_jax.sharding import PROJECTIONS
+from agentrl_jax.parallel.sharding import PROJECTIONS
 
 
 def adapter_shapes(config: ModelConfig) -> Params:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from agentrl_jax import sharding
-from agentrl_jax.sharding import FSDP
+from agentrl_jax.parallel import sharding
+from agentrl_jax.parallel.sharding import FSDP
 
 _FEW_TOKENS = 64
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax import sharding
-from agentrl_jax.hardware import Chip
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.matmul import contract
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax, sees
+from agentrl_jax.parallel import sharding
+from agentrl_jax.parallel.hardware import Chip
 
 PAGE = 16  # Tokens per page.
 PAGES_PER_BLOCK = 4  # Pages that attention reads at a time.

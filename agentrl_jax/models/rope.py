@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 
 _ORIGINAL = "original_max_position_embeddings"
 # For each kind, the settings that it needs and those that it may have.

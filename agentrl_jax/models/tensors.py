@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
-from agentrl_jax.sharding import PROJECTIONS
+from agentrl_jax.parallel.sharding import PROJECTIONS
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -12,10 +12,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.hardware import Chip
 from agentrl_jax.models.matmul import contract, contract_rows
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
 from agentrl_jax.models.tree_mask import TreeMask
+from agentrl_jax.parallel.hardware import Chip
 
 
 def tree_attention(

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
+from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.rules import Limits, Rules
+from agentrl_jax.learner.activations import choose_lengths, layer_bytes, token_bytes
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.paged_attention import PAGE
+from agentrl_jax.parallel.replicas import MeshReplicas, make_mesh, mesh_shape
+from agentrl_jax.parallel.sharding import AXES, FSDP, TENSOR
 from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse
 from agentrl_jax.planning.topologies import GIB, Topology, compile_only_tpus
-from agentrl_jax.replicas import MeshReplicas, make_mesh, mesh_shape
 from agentrl_jax.rollout import capacity
 from agentrl_jax.rollout.engine import PREFILL_SIZES
 from agentrl_jax.rollout.programs import PREFILL_CHUNK
-from agentrl_jax.sharding import AXES, FSDP, TENSOR
-from agentrl_jax.training.activations import choose_lengths, layer_bytes, token_bytes
 from agentrl_jax.training.reinforce import Reinforce, Settings
 from agentrl_jax.tree.packing import sequence_lengths
 

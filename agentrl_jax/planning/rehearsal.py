@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from agentrl_jax import sharding
-from agentrl_jax.envs.demonstrations import Span
-from agentrl_jax.envs.rules import Limits, Rules
-from agentrl_jax.hardware import Chip
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.agents.demonstrations import Span
+from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.learner.updater import Example
+from agentrl_jax.parallel import sharding
+from agentrl_jax.parallel.hardware import Chip
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import PREFILL_SIZES, step_key
 from agentrl_jax.training.reinforce import Reinforce, Settings
 from agentrl_jax.training.supervise import chain
-from agentrl_jax.training.updater import Example
 from agentrl_jax.tree.packing import sequence_lengths
 
 _STOP_STATES = len("</search>")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from agentrl_jax.errors import UsageError
-from agentrl_jax.hardware import Chip
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.parallel.hardware import Chip
 
 GIB = 2**30
 # What a program may use of a chip. For TPUs, these are the compiler's limits.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agentrl_jax.errors import UsageError
-from agentrl_jax.options import Options, option
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.report.loading import Arm
 from agentrl_jax.report.tables import Column, Table
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.runs.study import START, StudyFolder
 

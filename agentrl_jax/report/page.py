@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.report import comparison, curves, plots
 from agentrl_jax.report.loading import Arm, Run
 from agentrl_jax.report.symptoms import symptoms

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from agentrl_jax.base.errors import UsageError, import_extra
 from agentrl_jax.data.documents import Document
-from agentrl_jax.envs.bm25 import Hits
-from agentrl_jax.errors import UsageError, import_extra
 from agentrl_jax.retrieval.passages import contents
+from agentrl_jax.tools.bm25 import Hits
 
 
 class Encode(Protocol):

@@ -15,13 +15,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import Document
 from agentrl_jax.data.streams import stream_documents
-from agentrl_jax.envs.bm25 import Hits
-from agentrl_jax.errors import UsageError
 from agentrl_jax.retrieval import dense, sparse
 from agentrl_jax.retrieval.passages import Passages, as_line
 from agentrl_jax.runs.storage import locate, locked, write_whole
+from agentrl_jax.tools.bm25 import Hits
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1

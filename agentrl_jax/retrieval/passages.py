@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import Document, parse_documents
 from agentrl_jax.data.records import as_record, parse_json_line
 from agentrl_jax.data.streams import opened
-from agentrl_jax.errors import UsageError
 
 _BLOCK = 2**24
 

@@ -8,12 +8,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.envs.batching import Batcher
-from agentrl_jax.envs.bm25 import Hits
-from agentrl_jax.envs.waiting import resolve
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.retrieval.folder import Index
 from agentrl_jax.retrieval.passages import Passages, contents
+from agentrl_jax.tools.batching import Batcher
+from agentrl_jax.tools.bm25 import Hits
+from agentrl_jax.tools.waiting import resolve
 
 _log = logging.getLogger(__name__)
 _LARGEST_BODY, _MOST_QUERIES, _MOST_RESULTS, _LONGEST_QUERY = 2**23, 4096, 100, 10_000

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from agentrl_jax.data.documents import Document
-from agentrl_jax.envs import bm25
+from agentrl_jax.tools import bm25
 
 _ARRAYS = ("data", "indices", "indptr")  # A compressed sparse column per word.
 

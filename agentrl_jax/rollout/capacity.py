@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import UsageError
-from agentrl_jax.methods.method import Growth
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes, sampling_weights
 from agentrl_jax.models.paged_attention import PAGE, empty_cache
-from agentrl_jax.replicas import Replicas
-from agentrl_jax.sharding import FSDP, TENSOR
+from agentrl_jax.parallel.replicas import Replicas
+from agentrl_jax.parallel.sharding import FSDP, TENSOR
+from agentrl_jax.rollout.growth import Growth
 
 _SHARE_OF_CPU_MEMORY = 0.2
 _SHARE_WITH_WEIGHTS = 0.75  # Of an accelerator's memory, for the pool and all weights together.

@@ -12,22 +12,22 @@ import chex
 import jax
 import numpy as np
 
-from agentrl_jax import hosts, preemption, reuse
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.errors import Halt, blamed
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.executor import Executor
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import Halt, blamed
-from agentrl_jax.methods.method import Growth
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import Replicas
+from agentrl_jax.parallel import hosts, preemption
+from agentrl_jax.parallel.replicas import Replicas
 from agentrl_jax.rollout.capacity import pool_size
 from agentrl_jax.rollout.growing import GrowingTree, Rollout
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.pool import Pool, Slot
 from agentrl_jax.rollout.programs import DECODE_STEPS
-from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.rollout.runner import Sampler
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.tools.executor import Executor
 from agentrl_jax.tree.tree import stack_turns
 from agentrl_jax.tree.turns import Turns
 
@@ -85,7 +85,7 @@ class Engine:
         )
         self.decode_sizes = decode_sizes(options.decode_slots, replicas.chip.platform)
         pick = functools.partial(_pick, growth)
-        self.pick = reuse.shared(lambda: jax.jit(jax.vmap(pick, (None, 0, 0))), pick)
+        self.pick = jax.jit(jax.vmap(pick, (None, 0, 0)))
 
     @jax.profiler.annotate_function
     def grow(

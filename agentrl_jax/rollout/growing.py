@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agentrl_jax.agents.notes import state_key
+from agentrl_jax.agents.path_state import PathState, Transition
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.errors import Halt
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import End, Episode
-from agentrl_jax.envs.executor import Job, Memo, Outcome
-from agentrl_jax.envs.notes import state_key
-from agentrl_jax.envs.path_state import PathState, Transition
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import Halt
-from agentrl_jax.methods.method import Growth
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.text.stops import STOPPED
+from agentrl_jax.tools.executor import Job, Memo, Outcome
 from agentrl_jax.tree.tree import Node, Tree, fork_point
-from agentrl_jax.tree.turns import NO_PARENT, NO_PICK, ROOT
+from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, NO_PICK, ROOT
 
 _HEAD = 20  # The positions of a turn that `head_entropy` covers.
 
@@ -66,7 +66,7 @@ class Turn:
 
     def lineage(self) -> Iterator["Turn"]:
         """The turns that it sees: from the root, or the last fresh turn, down to this one."""
-        if self.parent and not self.node.fresh:
+        if self.parent and self.node.context != NO_CONTEXT:
             yield from self.parent.lineage()
         yield self
 
@@ -179,10 +179,12 @@ class GrowingTree:
 
     def _open_turn(self, parent: Turn, id_: int, lineage: dict[str, int]) -> Turn:
         node = Node(
-            parent.id, fresh=bool(parent.next_context), data=lineage | {"state": parent.next_state}
+            parent.id,
+            context=NO_CONTEXT if parent.next_context else None,
+            data=lineage | {"state": parent.next_state},
         )
         node.add_given(parent.next_context)
-        position = 0 if node.fresh else parent.position + len(parent.node.tokens)
+        position = 0 if node.context == NO_CONTEXT else parent.position + len(parent.node.tokens)
         turn = Turn(id_, parent, node, parent.state, position)
         self.turns[id_] = self.open[id_] = turn
         return turn

@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.options import Options, option
+from agentrl_jax.base.options import Options, option
 
 _GROUP, _TOP = 256, 10
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.runs.storage import append, is_remote, locate, refuse_wildcards, write_whole
 
 FORMAT_VERSION = 1

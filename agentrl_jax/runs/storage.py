@@ -14,7 +14,7 @@ from pathlib import Path
 
 from etils import epath
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 
 _log = logging.getLogger(__name__)
 _RENEW_SECONDS = 5.0

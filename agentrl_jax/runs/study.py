@@ -5,7 +5,7 @@ import json
 import os
 from typing import Any
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
 from agentrl_jax.runs.storage import locate, refuse_wildcards, write_whole
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
-from agentrl_jax.envs.endpoint import Endpoint, RequestFailed
-from agentrl_jax.envs.waiting import resolve
-from agentrl_jax.errors import Halt
+from agentrl_jax.base.errors import Halt
 from agentrl_jax.text.chat import Chat
+from agentrl_jax.tools.endpoint import Endpoint, RequestFailed
+from agentrl_jax.tools.waiting import resolve
 
 _log = logging.getLogger(__name__)
 KEY_VARIABLE = "ENDPOINT_API_KEY"

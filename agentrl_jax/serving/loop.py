@@ -4,12 +4,12 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.rules import Rules
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.executor import Executor, Job, Outcome
-from agentrl_jax.envs.path_state import PathState
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.rules import Rules
 from agentrl_jax.serving.completions import Segment
+from agentrl_jax.tools.executor import Executor, Job, Outcome
 
 Sample = Callable[[Sequence[int], int, Sequence[str]], Segment]
 

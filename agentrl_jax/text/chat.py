@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.text.tokenizer import Tokenizer, load_tokenizer, special_pattern
 
 Message = Mapping[str, Any]  # With the keys "role" and "content".

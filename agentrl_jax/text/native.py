@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.text.chat import Chat, Message
 from agentrl_jax.text.protocols import ToolCall, ToolSchema, loads_or_none
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.text.chat import Chat, Message
 from agentrl_jax.text.protocols import ToolCall, ToolSchema, loads_or_none
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 
 
 class Tokenizer(Protocol):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import orbax.checkpoint as ocp
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.learner.update import VALUE_HEAD, TrainState
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
-from agentrl_jax.training.update import VALUE_HEAD, TrainState
 
 
 class Progress(NamedTuple):

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from agentrl_jax.agents.rules import Rules
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.rules import Rules
 from agentrl_jax.estimators import groups
 from agentrl_jax.methods.method import Method
 from agentrl_jax.rollout.growing import Rollout

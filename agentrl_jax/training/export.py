@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from agentrl_jax.envs.agent_file import AGENT_FILE
-from agentrl_jax.errors import UsageError
+from agentrl_jax.agents.agent_file import AGENT_FILE
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import GEMMA
+from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.card import model_card, recorded_flags
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.sharding import PROJECTIONS
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.training.policy import Policy
 

@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from agentrl_jax import hardware, hosts, preemption
-from agentrl_jax.errors import Halt, UsageError
+from agentrl_jax.base.errors import Halt, UsageError
+from agentrl_jax.base.options import Options, option
+from agentrl_jax.evaluation.evaluator import Evaluation
+from agentrl_jax.learner.update import TrainState
+from agentrl_jax.learner.updater import Updater
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.options import Options, option
-from agentrl_jax.preemption import Preempted
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.parallel import hardware, hosts, preemption
+from agentrl_jax.parallel.preemption import Preempted
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.runs.folder import RunFolder, scores_by_step
 from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
-from agentrl_jax.training.evaluation import Evaluation
 from agentrl_jax.training.policy import Policy
 from agentrl_jax.training.profiling import traced
-from agentrl_jax.training.update import TrainState
-from agentrl_jax.training.updater import Updater
 
 _log = logging.getLogger(__name__)
 _SCORE_NAME = r"(eval_)?(by_benchmark\.|by_source\..+\.)?(em|f1|reward(_.+)?)"

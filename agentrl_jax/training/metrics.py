@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from agentrl_jax.agents.rules import EVENTS
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.rules import EVENTS
+from agentrl_jax.learner.updater import Example, on_turns
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.text.tokenizer import Tokenizer
-from agentrl_jax.training.updater import Example, on_turns
-from agentrl_jax.tree.turns import ROOT
+from agentrl_jax.tree.turns import NO_CONTEXT, ROOT
 
 _TOTALS = (*EVENTS, "sampled_tokens", "prefilled_tokens", "evictions")
 
@@ -99,7 +99,7 @@ def describe_tree(rollout: Rollout, example: Example, tokenizer: Tokenizer) -> d
                 "advantage": float(advantages[node]) + statistics.fmean(own or [0]),
                 "reward": float(tree.reward[node]) if node in tree.leaves or episode else None,
                 "turn_reward": float(tree.data["turn_reward"][node]),
-                "fresh": bool(tree.fresh[node]),
+                "fresh": node != ROOT and bool(tree.context[node] == NO_CONTEXT),
                 "end": episode.end if episode else None,
             }
         )

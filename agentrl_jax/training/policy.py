@@ -10,7 +10,7 @@ from pathlib import Path
 
 from etils import epath
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params

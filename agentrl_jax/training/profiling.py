@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from agentrl_jax import hosts
+from agentrl_jax.parallel import hosts
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import write_whole
 

@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.errors import Halt, UsageError, blamed
+from agentrl_jax.base.options import Options, option
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import Halt, UsageError, blamed
 from agentrl_jax.estimators import Credit, Turns, groups
+from agentrl_jax.learner.activations import choose_lengths
+from agentrl_jax.learner.scoring import Scorer
+from agentrl_jax.learner.update import Forward, TrainState
+from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
 from agentrl_jax.methods.method import TREES, Method
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import SAME, Replicas, unstack
+from agentrl_jax.parallel.replicas import SAME, Replicas, unstack
 from agentrl_jax.rollout.capacity import weight_bytes
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.training import collection, metrics, replay, shaping, signals, stages
-from agentrl_jax.training.activations import choose_lengths
 from agentrl_jax.training.loop import StepResult
-from agentrl_jax.training.scoring import Scorer
-from agentrl_jax.training.update import Forward, TrainState
-from agentrl_jax.training.updater import Example, UpdateOptions, Updater
 from agentrl_jax.tree.tree import Tree, stack_turns
 
 

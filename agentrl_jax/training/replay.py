@@ -12,6 +12,7 @@ import numpy as np
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.rollout.growing import Rollout
 from agentrl_jax.tree.tree import Node, Tree
+from agentrl_jax.tree.turns import NO_CONTEXT
 
 Store = Mapping[str, Sequence[str]]
 _SUCCESS, _LOW_MEAN, _LOW_DEVIATION = 0.1, 0.2, 0.05
@@ -49,13 +50,20 @@ def _key(task: Task) -> str:
 
 
 def _packed(path: Sequence[Node]) -> str:
-    rows = [[node.tokens, node.sampled, node.reward, node.fresh] for node in path]
+    rows = [[node.tokens, node.sampled, node.reward, node.context == NO_CONTEXT] for node in path]
     return base64.b64encode(zlib.compress(json.dumps(rows).encode())).decode()
 
 
 def _unpacked(text: str) -> list[Node]:
     """Its log-probabilities are unknown. The trainer scores it, as it does every row."""
     return [
-        Node(0, tokens, sampled, [np.nan if x else 0.0 for x in sampled], reward, fresh=fresh)
+        Node(
+            0,
+            tokens,
+            sampled,
+            [np.nan if x else 0.0 for x in sampled],
+            reward,
+            context=NO_CONTEXT if fresh else None,
+        )
         for tokens, sampled, reward, fresh in json.loads(zlib.decompress(base64.b64decode(text)))
     ]

@@ -1,8 +1,8 @@
 """Whether an environment and a batch give a method what it needs."""
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, refuse_side_effects
-from agentrl_jax.errors import UsageError
 from agentrl_jax.methods.method import Method
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import tensorstore
 from etils import epath
 
+from agentrl_jax.learner.update import VALUE_HEAD
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import is_remote
 from agentrl_jax.training.checkpoints import check_sum, reading, word_sums
-from agentrl_jax.training.update import VALUE_HEAD
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentrl_jax import hosts
+from agentrl_jax.base.errors import blamed
+from agentrl_jax.base.imports import load
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score, normalize
-from agentrl_jax.errors import blamed
 from agentrl_jax.estimators import groups
-from agentrl_jax.imports import load
 from agentrl_jax.methods.options import RewardOptions
+from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout.growing import Rollout
 
 _ABSTENTIONS = ("i dont know", "i don’t know", "i do not know")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from agentrl_jax import hosts
+from agentrl_jax.agents.rules import Rules
+from agentrl_jax.base.errors import Halt, blamed
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Move
-from agentrl_jax.envs.rules import Rules
-from agentrl_jax.errors import Halt, blamed
+from agentrl_jax.parallel import hosts
 from agentrl_jax.tree.tree import Node, Tree
 from agentrl_jax.tree.turns import ROOT
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from agentrl_jax.estimators import groups
+from agentrl_jax.learner.update import TrainState
+from agentrl_jax.learner.updater import Example
 from agentrl_jax.methods.options import ScheduleOptions
 from agentrl_jax.training.metrics import mean
-from agentrl_jax.training.update import TrainState
-from agentrl_jax.training.updater import Example
 from agentrl_jax.tree.tree import Tree
 
 Metrics = dict[str, float]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from agentrl_jax.errors import UsageError
+from agentrl_jax.base.errors import UsageError
 
 Item = TypeVar("Item")
 _PATIENCE = 1000

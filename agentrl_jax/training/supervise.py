@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentrl_jax.envs.demonstrations import Span
+from agentrl_jax.agents.demonstrations import Span
 from agentrl_jax.estimators.losses import likelihood_loss
+from agentrl_jax.learner.update import TrainState
+from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.replicas import Replicas
+from agentrl_jax.parallel.replicas import Replicas
 from agentrl_jax.training.loop import StepResult
 from agentrl_jax.training.stream import draw
-from agentrl_jax.training.update import TrainState
-from agentrl_jax.training.updater import Example, UpdateOptions, Updater
 from agentrl_jax.tree.tree import Node, Tree
-from agentrl_jax.tree.turns import NO_PARENT, ROOT
+from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, ROOT
 
 _REPORTED = ("learning_rate", "loss", "grad_norm", "skipped_updates", "packed_tokens")
 
@@ -62,7 +62,7 @@ def chain(spans: Sequence[Span]) -> Tree:
     nodes[ROOT].add_given(spans[0].tokens)
     for tokens, trained, fresh in spans[1:]:
         if fresh:
-            nodes.append(Node(len(nodes) - 1, fresh=True))
+            nodes.append(Node(len(nodes) - 1, context=NO_CONTEXT))
         if trained:
             nodes[-1].add_sampled(tokens, [0.0] * len(tokens))
         else:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from agentrl_jax.tree.turns import NO_PARENT, NODE_DATA, ROOT, Turns
+from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, NODE_DATA, ROOT, Turns
 
 _TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
 
@@ -19,8 +19,16 @@ class Node:
     """A turn while it is being written.
 
     A turn owns its sampled tokens and the observation that answers them. So an observation is
-    stored once, however many turns follow it. The root owns the prompt. A `fresh` turn starts with
-    a prompt of its own, and sees none of its ancestors' tokens. `data` has fields of `Turns`.
+    stored once, however many turns follow it. The root owns the prompt.
+
+    Attributes:
+      parent: the turn before it in its episode. Credit follows parents.
+      context: the node whose tokens it continues. Attention follows contexts. None stands for the
+        parent, and `NO_CONTEXT` for a turn that starts with a prompt of its own.
+      role: the number of the role that sampled it, among those of the program.
+      version: of the weights that sampled it, as the number of steps that they were trained for.
+      data: other fields of `Turns`.
+      annotations: the environment's numbers about the turn.
     """
 
     parent: int
@@ -28,7 +36,9 @@ class Node:
     sampled: list[bool] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     reward: float = 0.0
-    fresh: bool = False
+    context: int | None = None
+    role: int = 0
+    version: int = 0
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
     annotations: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -67,7 +77,7 @@ class Tree:
 
     Attributes:
       parent, entropy, reward, data, annotations: [N] arrays, as in `Turns`.
-      fresh: [N] as in `Node`.
+      context: [N] the node whose tokens each node continues, or `NO_CONTEXT`.
       start, length: [N] each node's span of the buffer.
       tokens: [T] ids, exactly as sampled or appended.
       sampled: [T] True where the policy chose the token.
@@ -79,7 +89,7 @@ class Tree:
     reward: np.ndarray
     data: dict[str, np.ndarray]
     annotations: dict[str, np.ndarray]
-    fresh: np.ndarray
+    context: np.ndarray
     start: np.ndarray
     length: np.ndarray
     tokens: np.ndarray
@@ -94,11 +104,14 @@ class Tree:
         entropy, reward = np.zeros((2, slots), np.float32)
         data: Any = {name: np.zeros(slots, _TYPES[kind]) for name, kind in NODE_DATA.items()}
         annotations: dict[str, np.ndarray] = {}
-        whole, fresh = Node(NO_PARENT), np.zeros(slots, bool)
+        whole, context = Node(NO_PARENT), np.full(slots, NO_CONTEXT, np.int32)
         for i, node in sorted(nodes.items()):
             parent[i], reward[i] = node.parent, node.reward
-            fresh[i] = node.fresh
-            for name, value in (node.data | {"tokens": sum(node.sampled)}).items():
+            context[i] = node.parent if node.context is None else node.context
+            for name, value in (
+                node.data
+                | {"tokens": sum(node.sampled), "role": node.role, "version": node.version}
+            ).items():
                 data[name][i] = value
             for name, value in node.annotations.items():
                 annotations.setdefault(name, np.zeros(slots, np.float32))[i] = value
@@ -115,7 +128,7 @@ class Tree:
             np.array(whole.sampled, bool),
             np.array(whole.logprobs, np.float32),
         )
-        return cls(parent, entropy, reward, data, annotations, fresh, start, length, *buffer)
+        return cls(parent, entropy, reward, data, annotations, context, start, length, *buffer)
 
     @property
     def turns(self) -> Turns:
@@ -134,7 +147,14 @@ class Tree:
             data, notes = (
                 {k: x[i].item() for k, x in d.items()} for d in (self.data, self.annotations)
             )
-            own = float(self.reward[i]), bool(self.fresh[i]), data, notes
+            own = (
+                float(self.reward[i]),
+                None if self.context[i] == self.parent[i] else int(self.context[i]),
+                data["role"],
+                data["version"],
+                data,
+                notes,
+            )
             return Node(int(self.parent[i]), *spans, *own)  # type: ignore[call-arg]
 
         return {i: node(i) for i in self.paths}
@@ -152,8 +172,8 @@ class Tree:
     def contexts(self) -> dict[int, tuple[int, ...]]:
         """For each node in use, the end of its path that it sees."""
         contexts: dict[int, tuple[int, ...]] = {}
-        for node, path in self.paths.items():
-            seen = () if node == ROOT or self.fresh[node] else contexts[path[-2]]
+        for node in self.paths:
+            seen = contexts.get(int(self.context[node]), ())
             contexts[node] = (*seen, node)
         return contexts
 
@@ -212,7 +232,7 @@ class Tree:
             "reward",
             "data",
             "annotations",
-            "fresh",
+            "context",
             "start",
             "length",
         )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 ROOT = 0
-NO_PARENT = NO_PICK = -1
+NO_PARENT = NO_CONTEXT = NO_PICK = -1
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +36,8 @@ class Turns:
         its first 20 positions. Only `adaptive` branching measures it.
       signal: [N] float. From the method's scoring pass, for credit only.
       annotations: [N] floats by name, from the environment's `annotate`; 0 where one is missing.
+      role: [N] int. The number of the role that sampled it; 0 if there is only one.
+      version: [N] int. How many steps the weights that sampled it had been trained for.
 
     In a tree made by hand, any field after `reward` may be left out.
     """
@@ -55,12 +57,14 @@ class Turns:
     head_entropy: Any = None
     signal: Any = None
     annotations: dict[str, Any] = dataclasses.field(default_factory=dict)
+    role: Any = None
+    version: Any = None
 
 
 # The types of the optional fields.
 NODE_DATA = {
     **dict.fromkeys(("turn_reward", "head_entropy", "signal"), float),
-    **dict.fromkeys(("tokens", "state", "path", "round", "origin"), int),
+    **dict.fromkeys(("tokens", "state", "path", "round", "origin", "role", "version"), int),
     **dict.fromkeys(("called", "invalid", "ended"), bool),
 }
 

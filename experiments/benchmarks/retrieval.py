@@ -18,7 +18,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from agentrl_jax.cli.progress import progress
+from agentrl_jax.base.progress import progress
 from agentrl_jax.data.streams import stream_documents
 from agentrl_jax.retrieval import folder
 

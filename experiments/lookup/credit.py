@@ -16,23 +16,22 @@ from pathlib import Path
 
 import numpy as np
 
-from agentrl_jax import reuse
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, names_of, option, require
 from agentrl_jax.cli import process, train
-from agentrl_jax.cli.flags import Flags, build, names_of, require
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.study_design import OF_THE_TASK
 from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.data.records import split_names
-from agentrl_jax.envs.executor import Outcome
-from agentrl_jax.errors import UsageError
-from agentrl_jax.methods.method import Growth
-from agentrl_jax.options import Options, option
-from agentrl_jax.replicas import MeshReplicas
+from agentrl_jax.learner.updater import on_turns
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.report.tables import Column, Table
 from agentrl_jax.rollout.engine import Engine, step_key
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.tools.executor import Outcome
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import Reinforce
-from agentrl_jax.training.updater import on_turns
 from agentrl_jax.tree.turns import ROOT
 
 STATES_AT_ONCE, RESAMPLES = 64, 1000
@@ -87,7 +86,7 @@ def replayed(rules, task, tree):
         step = rules.after_segment(state, sampled, stopped=True)
         while step.jobs:
             step = rules.after_calls(step.state, [Outcome(job.function()) for job in step.jobs])
-        if [*sampled, *step.tokens] != tokens or tree.fresh[node] or not step.opens_turn:
+        if [*sampled, *step.tokens] != tokens or tree.context[node] < 0 or not step.opens_turn:
             raise UsageError("A turn did not replay. This needs plain, deterministic tools.")
         starts[node] = step.state, [*context, *tokens]
     yield from starts.items()
@@ -147,7 +146,6 @@ def check(arguments):
 if __name__ == "__main__":
     process.prepare()
     try:
-        with reuse.sharing_programs():
-            print(check(sys.argv[1:]).as_markdown())
+        print(check(sys.argv[1:]).as_markdown())
     except UsageError as error:
         sys.exit(str(error))

@@ -10,9 +10,9 @@ import random
 import re
 import sys
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import own_paragraphs
 from agentrl_jax.data.tasks import ColumnOptions, read_tasks
-from agentrl_jax.errors import UsageError
 from agentrl_jax.runs.folder import write_lines
 from agentrl_jax.runs.storage import locate
 

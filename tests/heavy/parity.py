@@ -7,12 +7,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from agentrl_jax.bench.workloads import FixedRules, Workload
+from agentrl_jax.learner import update
 from agentrl_jax.methods.compose import MethodOptions
-from agentrl_jax.methods.method import Growth
 from agentrl_jax.models import decoder
 from agentrl_jax.models.tree_attention import tree_attention
-from agentrl_jax.training import update
+from agentrl_jax.planning.bench.workloads import FixedRules, Workload
+from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.tree.packing import pack
 from tests import toys

@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError, import_extra
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.builtin.splits import belongs
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.worlds import Step
-from agentrl_jax.errors import UsageError, import_extra
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _COLOURED = re.compile(r"(?:\x1b\[[1-9][\d;]*m)+([^\x1b]+)")

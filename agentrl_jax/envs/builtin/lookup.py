@@ -15,11 +15,11 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import Episode
-from agentrl_jax.envs.tools import tool
-from agentrl_jax.errors import UsageError
+from agentrl_jax.tools.tool import tool
 
 POOLS = {
     relation: [consonant + vowel + ending for consonant in "BKMT" for vowel in "aeio"]

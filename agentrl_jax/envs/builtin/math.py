@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from agentrl_jax.base.errors import Halt, import_extra
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.reward import same_answer
-from agentrl_jax.envs.sandbox import Sandbox, SandboxOptions
-from agentrl_jax.envs.waiting import in_line
-from agentrl_jax.errors import Halt, import_extra
+from agentrl_jax.tools.sandbox import Sandbox, SandboxOptions
+from agentrl_jax.tools.waiting import in_line
 
 _SECONDS_TO_START, _SECONDS_TO_VERIFY = 120, 5
 _CALCULATION = re.compile(r"<<([^=>]+)=[^>]*>>")  # As GSM8K's solutions mark them.

@@ -8,7 +8,7 @@ from agentrl_jax.data.documents import Document
 from agentrl_jax.data.tasks import Task, supporting_titles
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.reward import normalize
-from agentrl_jax.envs.tools import tool
+from agentrl_jax.tools.tool import tool
 
 Retrieve = Callable[[str, int], list[Document]]
 _PASSAGE_CHARACTERS = 1000

@@ -6,11 +6,11 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.builtin.splits import belongs
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.worlds import ACTION, Step
-from agentrl_jax.errors import UsageError
 
 Cell = complex  # column + row × i
 MOVES = {"up": -1j, "down": 1j, "left": -1 + 0j, "right": 1 + 0j}

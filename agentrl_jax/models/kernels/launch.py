@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as pltriton
 
-from agentrl_jax.hardware import Chip
+from agentrl_jax.parallel.hardware import Chip
 
 _TPU_WORKING_MEMORY = 24 * 2**20
 

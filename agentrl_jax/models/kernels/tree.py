@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from agentrl_jax.hardware import Chip
 from agentrl_jax.models.kernels.launch import launch, pad_to, scalars
 from agentrl_jax.models.matmul import contract
 from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
 from agentrl_jax.models.tree_mask import TreeMask
+from agentrl_jax.parallel.hardware import Chip
 
 _BLOCK = {"tpu": 256, "gpu": 64}
 

@@ -1,0 +1,1 @@
+"""Programs: what the engine plays. No JAX."""

@@ -1,0 +1,1 @@
+"""Errors, settings and users' code: what every other package needs. No JAX."""

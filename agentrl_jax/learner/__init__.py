@@ -1,0 +1,1 @@
+"""The objective, and the update that minimises it."""

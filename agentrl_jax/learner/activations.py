@@ -1,0 +1,51 @@
+"""The memory of the backward pass, and the lengths of sequences that it allows."""
+
+from typing import NamedTuple
+
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.parallel.replicas import Replicas
+from agentrl_jax.parallel.sharding import TENSOR
+
+_SHARE_OF_MEMORY = 0.25
+_DEFAULT_LENGTHS = (2048, 4096, 8192, 16384)
+
+
+class Lengths(NamedTuple):
+    """In tokens.
+
+    Attributes:
+      budget, longest: as in `packing.pack`.
+      kept: longer sequences recompute each layer in the backward pass.
+    """
+
+    budget: int
+    longest: int
+    kept: int
+
+
+def choose_lengths(
+    config: ModelConfig, replicas: Replicas, budget: int | None, rematerialize: bool | None
+) -> Lengths:
+    """What the two flags leave unset follows from a quarter of the chip's memory."""
+    memory, tensor = _SHARE_OF_MEMORY * replicas.chip.memory, replicas.shape[TENSOR]
+    kept = int(memory / token_bytes(config, tensor, kept=True))
+    if rematerialize is not None:
+        kept = 0 if rematerialize else 2**31
+    if budget:
+        return Lengths(budget, budget, kept)
+    room = memory / token_bytes(config, tensor, kept=rematerialize is False)
+    usual = _DEFAULT_LENGTHS[0]
+    return Lengths(usual, max((n for n in _DEFAULT_LENGTHS if n <= room), default=usual), kept)
+
+
+def layer_bytes(config: ModelConfig, tensor: int) -> int:
+    """Roughly what one layer works with, per token and device."""
+    hidden = config.hidden_size
+    return 4 * (6 * hidden + 6 * (hidden + config.intermediate_size) // tensor)
+
+
+def token_bytes(config: ModelConfig, tensor: int, *, kept: bool) -> int:
+    """Roughly what the backward pass needs per token and device, with activations kept or not."""
+    layer = layer_bytes(config, tensor)
+    saved = 2 * layer // 3 if kept else 4 * config.hidden_size
+    return 2 * layer + saved * config.num_hidden_layers

@@ -1,0 +1,75 @@
+"""What the devices offer: memory, kernels and a fast number type. And a count of compilations."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+import jax
+
+from agentrl_jax.base.allocator import host_memory
+
+DTYPES = ("float32", "bfloat16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """One device, real or planned for.
+
+    Attributes:
+      platform: "cpu", "gpu" or "tpu".
+      memory: in bytes.
+      kernels: whose attention kernels it runs: "gpu", "tpu", or None for plain XLA.
+      interpret: runs them in Pallas's interpreter, which any device can.
+    """
+
+    platform: str
+    memory: int
+    kernels: str | None = None
+    interpret: bool = False
+
+    def head_size(self, size: int) -> int:
+        """What an attention head is padded to."""
+        if self.kernels == "tpu":
+            return size + -size % 128
+        return max(1 << (size - 1).bit_length(), 16) if self.kernels else size
+
+
+def fastest_dtype() -> str:
+    """bfloat16 where the hardware multiplies it natively, else float32."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        features = Path("/proc/cpuinfo")
+        native = features.exists() and "avx512_bf16" in features.read_text()
+    else:
+        native = device.platform == "tpu" or float(getattr(device, "compute_capability", 8)) >= 8
+    return "bfloat16" if native else "float32"
+
+
+def local_chip() -> Chip:
+    """This process's devices. CPU devices share the machine's memory."""
+    device = jax.local_devices()[0]
+    memory = (device.memory_stats() or {}).get("bytes_limit")
+    shared = host_memory() // jax.local_device_count()
+    has_kernels = device.platform != "cpu" and fastest_dtype() == "bfloat16"  # GPUs from Ampere on.
+    wanted = os.environ.get("AGENTRL_KERNELS") != "0"
+    return Chip(
+        device.platform, memory or shared, device.platform if has_kernels and wanted else None
+    )
+
+
+def compilations() -> int:
+    """How many programs XLA has compiled since the first call of this function."""
+    return len(_compilation_times())
+
+
+@functools.cache
+def _compilation_times() -> list[float]:
+    times: list[float] = []
+
+    def record(event: str, duration_secs: float, **_: object) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            times.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    return times

@@ -1,0 +1,203 @@
+"""Running a step body on every replica.
+
+Bodies hold no mesh. Each is written for one device, with the collectives of `sharding`. The engine
+compiles them through a `Replicas`: `MeshReplicas` here, or one built on `jax.pmap`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.parallel import sharding
+from agentrl_jax.parallel.hardware import Chip, local_chip
+from agentrl_jax.parallel.sharding import AXES, DATA, FSDP, REPLICA, TENSOR
+
+SAME = PartitionSpec()  # One value for all replicas.
+EACH = PartitionSpec(REPLICA)  # A leading replica axis, which the body does not see.
+_KEPT_PROGRAMS = 64
+
+
+class Replicas(Protocol):
+    """Groups of devices that each run the same body on their own data.
+
+    Attributes:
+      count: how many.
+      shape: the devices along each of `sharding.AXES`.
+      chip: what each device is.
+    """
+
+    count: int
+    shape: Mapping[str, int]
+    chip: Chip
+
+    def share(self, values: Any) -> Any:
+        """Puts a host pytree on the devices. Each gets only its part, by `sharding.specs`."""
+
+    def local(self) -> "Replicas":
+        """This host's replicas, which need no other host."""
+
+    def localize(self, weights: Any) -> Any:
+        """Hands weights that are not split over `fsdp` to `local()`, without a copy."""
+
+    def compile(
+        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
+    ) -> Callable[..., Any]:
+        """Compiles `body`.
+
+        Args:
+          body: a function of one device's values.
+          inputs: for each argument, `SAME`, `EACH`, or a pytree of `PartitionSpec`.
+          outputs: the same for the result.
+          donate: the arguments whose memory may be reused.
+        """
+
+
+class MeshReplicas:
+    """Replicas along the `data` and `fsdp` axes of a mesh, under `jax.jit`."""
+
+    def __init__(self, mesh: Mesh, chip: Chip):
+        self.mesh, self.chip = mesh, chip
+        self.shape: Mapping[str, int] = dict(mesh.shape)
+        self.count = self.shape[DATA] * self.shape[FSDP]
+
+    @classmethod
+    def parse(cls, spec: str | None) -> "MeshReplicas":
+        """Reads `--mesh`, for this process's devices and those of the hosts that it has joined."""
+        return cls(make_mesh(spec, jax.devices()), local_chip())
+
+    def share(self, values: Any) -> Any:
+        return _place(values, self._shardings(sharding.specs(values)))
+
+    def abstract(self, shapes: Any, *, without: str | None = None) -> Any:
+        """What `share` would return, as shapes with shardings."""
+        shardings = self._shardings(sharding.specs(shapes, without=without))
+        return jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
+
+    def local(self) -> "MeshReplicas":
+        return MeshReplicas(self.host_mesh(jax.process_index()), self.chip)
+
+    def host_mesh(self, host: int) -> Mesh:
+        """One host's devices, with all its replicas along `data`."""
+        own = [device for device in self.mesh.devices.flat if device.process_index == host]
+        return Mesh(np.reshape(own, (-1, 1, self.shape[TENSOR])), AXES)
+
+    def localize(self, weights: Any) -> Any:
+        def rewrap(x: jax.Array, place: NamedSharding) -> jax.Array:
+            shards = [shard.data for shard in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(x.shape, place, shards)
+
+        places = self.local()._shardings(sharding.specs(weights, without=FSDP))
+        return jax.tree.map(rewrap, weights, places)
+
+    def compile(
+        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
+    ) -> Callable[..., Any]:
+        specs, structure = jax.tree.flatten((inputs, outputs))
+        program = _program(self.mesh, self.chip, body, tuple(specs), structure, tuple(donate))
+        places = self._shardings(inputs)
+        if not self.mesh.is_multi_process:
+            return program
+        return lambda *arguments: program(*_place(arguments, places))
+
+    def jit(
+        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int]
+    ) -> Any:
+        def on_device(*arguments: Any) -> Any:
+            result = body(*_map_replica_axes(lambda x: x[0], inputs, arguments))
+            return _map_replica_axes(lambda x: x[None], outputs, result)
+
+        on_device.__name__ = getattr(body, "func", body).__name__
+        # Loop counts differ between replicas, which the varying-axes check rejects.
+        mapped = jax.shard_map(
+            on_device, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+        return jax.jit(
+            mapped,
+            in_shardings=self._shardings(inputs),
+            out_shardings=self._shardings(outputs),
+            donate_argnums=tuple(donate),
+        )
+
+    def _shardings(self, specs: Any) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+
+
+@functools.lru_cache(maxsize=_KEPT_PROGRAMS)
+def _program(
+    mesh: Mesh, chip: Chip, body: Callable[..., Any], specs: tuple, structure: Any, donate: tuple
+) -> Callable[..., Any]:
+    """Equal bodies share a program. For a small model, tracing takes longer than training."""
+    inputs, outputs = jax.tree.unflatten(structure, specs)
+    return MeshReplicas(mesh, chip).jit(body, inputs, outputs, donate)
+
+
+def make_mesh(spec: str | None, devices: Sequence[Any]) -> Mesh:
+    """The mesh for `--mesh`. Neighbours on `tensor`, and then on `fsdp`, share a host."""
+    sizes = mesh_shape(spec, len(devices))
+    count, hosts = math.prod(sizes), len({device.process_index for device in devices})
+    if hosts > 1 and count < len(devices):
+        raise UsageError(f"--mesh={spec} uses {count} of the hosts' {len(devices)} devices.")
+    if hosts > 1 and (len(devices) // hosts) % sizes[-1]:
+        raise UsageError(
+            f"--mesh={spec}: tensor must divide the {len(devices) // hosts} devices of a host."
+        )
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    return Mesh(np.reshape(ordered[:count], sizes), AXES)
+
+
+def mesh_shape(spec: str | None, devices: int) -> list[int]:
+    """The sizes of `AXES`. An axis that is left out has 1, and one of −1 takes the rest."""
+    pairs = [part.strip().partition("=")[::2] for part in (spec or "data=-1").split(",")]
+    given = {name: int(n) for name, n in pairs if name in AXES and (n.isdecimal() or n == "-1")}
+    if len(given) < len(pairs) or 0 in given.values() or list(given.values()).count(-1) > 1:
+        raise UsageError(
+            f"--mesh={spec}: write sizes as in data=2,fsdp=-1,tensor=4, where -1 is the rest."
+        )
+    fixed = abs(math.prod(given.values()))
+    if fixed > devices or (-1 in given.values() and devices % fixed):
+        raise UsageError(f"--mesh={spec} does not fit the {devices} device(s) that there are.")
+    return [devices // fixed if given.get(axis) == -1 else given.get(axis, 1) for axis in AXES]
+
+
+def has_replica_axis(spec: PartitionSpec) -> bool:
+    return tuple(spec)[:1] == tuple(EACH)
+
+
+def stack(values: Sequence[Any]) -> Any:
+    """Joins host pytrees along a new leading axis."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *values)
+
+
+def unstack(values: Any) -> list[Any]:
+    """Fetches a pytree and splits it along its leading axis."""
+    leaves, structure = jax.tree.flatten(jax.device_get(values))
+    return [jax.tree.unflatten(structure, parts) for parts in zip(*leaves, strict=True)]
+
+
+def _map_replica_axes(function: Callable, specs: Any, values: Any) -> Any:
+    return jax.tree.map(
+        lambda spec, part: jax.tree.map(function, part) if has_replica_axis(spec) else part,
+        specs,
+        values,
+    )
+
+
+def _place(values: Any, shardings: Any) -> Any:
+    """Copies host arrays, which are the same on every host, shard by shard."""
+
+    def place(x: Any, where: NamedSharding) -> jax.Array:
+        if isinstance(x, jax.Array) and x.sharding.device_set == where.device_set:
+            return jax.device_put(x, where)
+        x = np.asarray(x)
+        # On a CPU a device may adopt a host buffer, and an update would then write into it.
+        return jax.make_array_from_callback(x.shape, where, lambda part: x[part].copy())
+
+    return jax.tree.map(
+        lambda s, part: jax.tree.map(lambda x: place(x, s), part), shardings, values
+    )

@@ -1,0 +1,1 @@
+"""Tools, and what runs them. No JAX."""

@@ -1,0 +1,58 @@
+"""Keyword search with bm25s."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.data.documents import Document
+
+K1, B = 1.5, 0.75
+Hits = list[tuple[int, float]]  # Pages' numbers and scores, best first.
+
+
+class Bm25:
+    """An index in memory. `search` may be called from many threads."""
+
+    def __init__(self, documents: Sequence[Document]):
+        import bm25s
+
+        logging.getLogger("bm25s").setLevel(logging.WARNING)
+        self._documents, self._index = documents, bm25s.BM25(k1=K1, b=B)
+        if not any(words := page_words(documents)):
+            raise no_words()
+        self._index.index(words, show_progress=False)
+
+    def search(self, query: str, count: int) -> list[Document]:
+        return [self._documents[number] for number, _ in best(self._index, query, count)]
+
+
+def page_words(pages: Sequence[Document]) -> list[list[str]]:
+    """The title counts twice, so that a search for it finds its own page before any mention."""
+    return _words([f"{page.title}\n{page.title}\n{page.text}" for page in pages])
+
+
+def best(index: Any, query: str, count: int) -> Hits:
+    """Up to `count` pages that share a word with `query`. Ties go by the corpus's order."""
+    if not (words := [word for word in _words([query])[0] if word in index.vocab_dict]):
+        return []
+    scores = index.get_scores(words)
+    hits = np.flatnonzero(scores > 0)
+    if len(hits) > count:
+        found = scores[hits]
+        hits = hits[found >= np.partition(found, -count)[-count]]
+    hits = hits[np.argsort(-scores[hits], kind="stable")[:count]]
+    return list(zip(hits.tolist(), scores[hits].tolist(), strict=True))
+
+
+def no_words() -> UsageError:
+    return UsageError("--corpus holds no words to search for.")
+
+
+def _words(texts: list[str]) -> list[list[str]]:
+    import bm25s
+
+    rows = bm25s.tokenize(texts, return_ids=False, show_progress=False)
+    return [[word for word in row if word] for row in rows]

@@ -1,0 +1,189 @@
+"""Runs tools and scorers on host threads, concurrently and under a deadline.
+
+Python cannot stop a thread, so a call that misses its deadline is abandoned and its worker is
+replaced; a coroutine is also cancelled. Workers are daemons, unlike those of `concurrent.futures`,
+so the process can still exit.
+"""
+
+import dataclasses
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from agentrl_jax.base.errors import Halt
+from agentrl_jax.tools.waiting import DEADLINE, Deadline
+
+_log = logging.getLogger(__name__)
+_MOST_WARNINGS = 5  # Per executor. The metrics count every failure.
+
+
+class Job(NamedTuple):
+    """A function to call, and its name for the log. Jobs with equal keys have equal values."""
+
+    name: str
+    function: Callable[[], Any]
+    key: Hashable | None = None
+
+
+class Outcome(NamedTuple):
+    """A job's value or, if it raised or timed out, what went wrong.
+
+    It is `reused` if another job computed it.
+    """
+
+    value: Any = None
+    error: str | None = None
+    timed_out: bool = False
+    reused: bool = False
+
+
+# By key, a value, or the calls that wait for the one that is computing it.
+Memo = dict[Hashable, "Outcome | list[_Call]"]
+
+
+@dataclasses.dataclass
+class _Group:
+    tag: Any
+    jobs: Sequence[Job]
+    outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    group: _Group
+    index: int
+    deadline: Deadline = dataclasses.field(default_factory=Deadline)
+    memo: Memo | None = None  # Set if its outcome goes there.
+
+
+class Executor:
+    """Use from one thread, as a context manager. A job's time counts from when it starts."""
+
+    def __init__(self, *, workers: int, timeout: float):
+        self.pending = 0  # Groups submitted and not yet collected.
+        self._most_workers, self._timeout = workers, timeout
+        self._workers = self._open_calls = self._warnings = 0
+        self._todo: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[tuple[_Call, Outcome]] = queue.SimpleQueue()
+        self._running: set[_Call] = set()
+        self._lock = threading.Lock()
+        self._late = Outcome(error=f"no answer within {timeout:g} s", timed_out=True)
+        self._closed = False
+
+    def __enter__(self) -> "Executor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        with self._lock:
+            for call in self._running:
+                call.deadline.at = -math.inf
+        for _worker in range(self._workers):
+            self._todo.put(None)
+
+    def submit(self, tag: Any, jobs: Sequence[Job], memo: Memo | None = None) -> None:
+        """Starts one or more jobs. `collect` returns their outcomes together, with `tag`.
+
+        Of the jobs with one key and one `memo`, only the first runs, unless it fails.
+        """
+        group = _Group(tag, jobs)
+        self.pending += 1
+        self._open_calls += len(jobs)
+        for index, job in enumerate(jobs):
+            call = _Call(group, index)
+            if memo is None or job.key is None:
+                self._todo.put(call)
+            elif job.key not in memo:
+                call.memo, memo[job.key] = memo, []
+                self._todo.put(call)
+            elif isinstance(known := memo[job.key], list):
+                known.append(call)
+            else:
+                self._done.put((call, known))
+        self._hire()
+
+    def collect(self, *, wait: bool) -> list[tuple[Any, list[Outcome]]]:
+        """The groups that have finished. With `wait`, at least one, if any is pending.
+
+        Raises:
+          Halt: if a job did.
+        """
+        finished: list[tuple[Any, list[Outcome]]] = []
+        while self.pending:
+            try:
+                call, outcome = self._done.get_nowait()
+            except queue.Empty:
+                patience = self._abandon_late_calls()
+                try:
+                    call, outcome = self._done.get(wait and not finished, patience)
+                except queue.Empty:
+                    if wait and not finished:
+                        continue
+                    break
+            if isinstance(outcome.value, Halt):
+                raise outcome.value
+            group = call.group
+            group.outcomes[call.index] = outcome
+            self._open_calls -= 1
+            self._pass_on(call, outcome)
+            if outcome.error and self._warnings < _MOST_WARNINGS:
+                self._warnings += 1
+                _log.warning("%s failed: %s", group.jobs[call.index].name, outcome.error)
+            if len(group.outcomes) == len(group.jobs):
+                self.pending -= 1
+                finished.append((group.tag, [group.outcomes[i] for i in range(len(group.jobs))]))
+        return finished
+
+    def _pass_on(self, call: _Call, outcome: Outcome) -> None:
+        """Gives a value to the calls that wait for it. After a failure, each tries for itself."""
+        if call.memo is None:
+            return
+        key = call.group.jobs[call.index].key
+        followers, reused = call.memo.pop(key), outcome._replace(reused=True)
+        assert isinstance(followers, list)
+        for follower in followers:
+            if outcome.error:
+                self._todo.put(follower)
+            else:
+                self._done.put((follower, reused))
+        if not outcome.error:
+            call.memo[key] = reused
+
+    def _hire(self) -> None:
+        while self._workers < min(self._open_calls, self._most_workers):
+            self._workers += 1
+            threading.Thread(target=self._work, name="agentrl-tool", daemon=True).start()
+
+    def _abandon_late_calls(self) -> float:
+        """Returns the seconds until another call can be late."""
+        with self._lock:
+            left = {call: call.deadline.seconds_left() for call in self._running}
+            late = {call for call, seconds in left.items() if seconds <= 0}
+            self._running -= late
+        for call in late:
+            self._done.put((call, self._late))
+        self._workers -= len(late)
+        self._hire()
+        return min((left[call] for call in left.keys() - late), default=self._timeout)
+
+    def _work(self) -> None:
+        while (call := self._todo.get()) and not self._closed:
+            with self._lock:
+                call.deadline.at = time.monotonic() + self._timeout
+                self._running.add(call)
+            DEADLINE.set(call.deadline)
+            try:
+                outcome = Outcome(call.group.jobs[call.index].function())
+            except Halt as halt:
+                outcome = Outcome(halt)
+            except BaseException as error:  # Even `sys.exit` in a tool fails only that call.
+                outcome = Outcome(error=f"{type(error).__name__}: {error}"[:200])
+            with self._lock:
+                if call not in self._running:
+                    return
+                self._running.remove(call)
+            self._done.put((call, outcome if call.deadline.seconds_left() > 0 else self._late))

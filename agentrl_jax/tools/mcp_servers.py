@@ -1,0 +1,121 @@
+"""The tools of MCP servers, through the official client."""
+
+import asyncio
+import atexit
+import contextlib
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agentrl_jax.base.errors import Halt, UsageError, import_extra
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.text.protocols import ToolSchema
+from agentrl_jax.tools.tool import Arguments, Tool
+from agentrl_jax.tools.waiting import resolve
+
+_SECONDS_TO_CONNECT = 60
+
+
+def mcp_tools(servers: str, *, read_only: bool = False) -> list[Tool]:
+    """Connects for the life of the process.
+
+    Args:
+      servers: a URL, a command line, or a JSON file that lists either under "mcpServers".
+      read_only: take no tool to have side effects. Otherwise, only those that say so have none.
+    """
+    import_extra("mcp", "mcp", "--mcp")
+    tools = []
+    for name, settings in _settings(servers).items():
+        server = _Server(name, settings)
+        tools += [server.as_tool(listed, read_only) for listed in resolve(server.open())]
+    if not tools:
+        raise UsageError(f"--mcp={servers} offers no tools.")
+    return tools
+
+
+def _settings(servers: str) -> Mapping[str, Mapping[str, Any]]:
+    try:
+        if servers.startswith(("http://", "https://")):
+            return {servers: {"url": servers}}
+        if servers.endswith(".json") and (Path(servers).is_file() or " " not in servers):
+            return dict(json.loads(Path(servers).read_bytes())["mcpServers"])
+        command, *arguments = shlex.split(servers)
+        return {servers: {"command": command, "args": arguments}}
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise UsageError(f"Cannot read --mcp={servers}: {error!r}") from None
+
+
+class _Server:
+    def __init__(self, name: str, settings: Mapping[str, Any]):
+        self._name, self._settings, self._closing = name, settings, asyncio.Event()
+
+    async def open(self) -> list[Any]:
+        listed = asyncio.get_running_loop().create_future()
+        self._held = asyncio.create_task(self._hold(listed))
+        atexit.register(lambda: resolve(self._close()))
+        done = asyncio.FIRST_COMPLETED
+        await asyncio.wait([listed, self._held], timeout=_SECONDS_TO_CONNECT, return_when=done)
+        if listed.done():
+            return listed.result()
+        error = self._held.exception() if self._held.done() else TimeoutError("no answer")
+        self._held.cancel()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise UsageError(f"Cannot reach the MCP server {self._name!r}: {error!r}")
+
+    def as_tool(self, listed: Any, read_only: bool) -> Tool:
+        import jsonschema
+        import mcp
+
+        validator = jsonschema.validators.validator_for(listed.input_schema)(listed.input_schema)
+
+        def check(arguments: Arguments) -> Arguments:
+            if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+                raise ValueError(error.message)
+            return arguments
+
+        async def call(_: Task, arguments: Arguments) -> str:
+            try:
+                result = await self._client.call_tool(listed.name, dict(arguments))
+            except Exception as error:
+                closed = (
+                    isinstance(error, mcp.MCPError) and error.code == mcp.types.CONNECTION_CLOSED
+                )
+                if closed or self._held.done():
+                    raise Halt(f"The MCP server {self._name!r} is gone: {error}") from error
+                raise
+            parts = [getattr(block, "text", f"[{block.type}]") for block in result.content]
+            if result.is_error:
+                raise RuntimeError("\n".join(parts))
+            return "\n".join(parts) or json.dumps(result.structured_content, ensure_ascii=False)
+
+        schema = ToolSchema(listed.name, listed.description or "", listed.input_schema)
+        reads = read_only or (listed.annotations and listed.annotations.read_only_hint)
+        return Tool(schema, call, check, side_effects=not reads)
+
+    async def _hold(self, listed: asyncio.Future) -> None:
+        """One task must enter and leave the client's context."""
+        import mcp
+
+        async with contextlib.AsyncExitStack() as stack:
+            if "url" in self._settings:
+                import httpx2
+                from mcp.client.streamable_http import streamable_http_client
+
+                http = httpx2.AsyncClient(headers=self._settings.get("headers"), timeout=None)
+                await stack.enter_async_context(http)
+                target: Any = streamable_http_client(self._settings["url"], http_client=http)
+            else:
+                target = mcp.StdioServerParameters(**self._settings)
+            self._client = await stack.enter_async_context(mcp.Client(target))
+            tools = (page := await self._client.list_tools()).tools
+            while page.next_cursor:
+                tools += (page := await self._client.list_tools(cursor=page.next_cursor)).tools
+            listed.set_result(tools)
+            await self._closing.wait()
+
+    async def _close(self) -> None:
+        self._closing.set()
+        await asyncio.wait([asyncio.gather(self._held, return_exceptions=True)], timeout=5)

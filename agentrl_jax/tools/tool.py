@@ -1,0 +1,133 @@
+"""From a typed Python function with a docstring to a tool."""
+
+import dataclasses
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NotRequired, TypeVar
+
+from agentrl_jax.base.errors import Halt, UsageError
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.text.protocols import ToolSchema
+from agentrl_jax.tools.waiting import is_late, resolve
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = Mapping[str, Any]
+_ATTEMPTS = 4  # Of a tool that raises, all within one deadline.
+
+
+def tool(function: Any = None, /, *, side_effects: bool = False, cache: bool = False) -> Any:
+    """Says how a tool may be run. A function needs this only if it sets one of the two.
+
+    Args:
+      side_effects: a call changes something. It is then never retried, cached or replayed, calls in
+        one turn run in order, and methods that branch refuse the tool.
+      cache: equal arguments give equal results within a task, so each tree runs them once.
+    """
+    if side_effects and cache:
+        raise UsageError("A tool with side effects cannot be cached.")
+
+    def declare(function: Function) -> Function:
+        function.tool_options = {"side_effects": side_effects, "cache": cache}  # type: ignore[attr-defined]
+        return function
+
+    return declare(function) if function else declare
+
+
+@dataclasses.dataclass(frozen=True)
+class Tool:
+    """`check` returns the arguments for `function(task, arguments)`, or raises a `ValueError`."""
+
+    schema: ToolSchema
+    function: Callable[[Task, Arguments], Any]
+    check: Callable[[Arguments], Arguments] = dict
+    side_effects: bool = False
+    cache: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w.-]+", self.schema.name, re.ASCII):
+            raise UsageError(f"A tool cannot be called {self.schema.name!r}: use a-z, 0-9 and _.")
+
+    def run(self, task: Task, arguments: Arguments) -> str:
+        if self.side_effects:
+            return _as_text(resolve(self.function(task, arguments))) or "Done."
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                return _as_text(resolve(self.function(task, arguments))) or "No result."
+            except Exception as error:
+                if not attempts_left or is_late() or isinstance(error, Halt):
+                    raise
+        raise AssertionError
+
+
+def as_tool(function: Callable[..., Any] | Tool) -> Tool:
+    """A parameter called `task` receives the `Task`. The policy fills in the others."""
+    import docstring_parser
+
+    if isinstance(function, Tool):
+        return function
+    if not inspect.isroutine(function):
+        raise UsageError(f"A tool must be a function or a method, not {function!r:.80}.")
+    name, docstring = function.__name__, docstring_parser.parse(inspect.getdoc(function) or "")
+    if not docstring.description:
+        raise UsageError(f"The tool {name} needs a docstring, which tells the model what it does.")
+    notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
+    parameters, check = _parameters(function, notes)
+    takes_task = "task" in inspect.signature(function).parameters
+
+    def call(task: Task, arguments: Arguments) -> Any:
+        return function(**arguments, **({"task": task} if takes_task else {}))
+
+    schema = ToolSchema(name, " ".join(docstring.description.split()), parameters)
+    return Tool(schema, call, check, **getattr(function, "tool_options", {}))
+
+
+def _parameters(
+    function: Callable[..., Any], notes: Mapping[str, str | None]
+) -> tuple[dict[str, Any], Callable[[Arguments], Arguments]]:
+    """The JSON Schema of the function's parameters, and a check that converts to their types."""
+    import pydantic.json_schema
+    from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
+
+    class Untitled(pydantic.json_schema.GenerateJsonSchema):
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    try:
+        hints, fields = typing.get_type_hints(function, include_extras=True), dict[str, Any]()
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name == "task" and hints.get(name, Task) is not Task:
+                raise TypeError("`task` is reserved for the Task; rename it")
+            if name == "task":
+                continue
+            named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if name not in hints or not named:
+                raise TypeError(f"`{parameter}` must be a named parameter with a type")
+            field: Any = hints[name]
+            if note := notes.get(name):
+                field = Annotated[field, pydantic.Field(description=note)]
+            fields[name] = field if parameter.default is parameter.empty else NotRequired[field]
+        config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        arguments = TypedDict("Arguments", fields)  # type: ignore[misc]
+        adapter = pydantic.TypeAdapter(pydantic.with_config(config)(arguments))
+        schema = adapter.json_schema(schema_generator=Untitled)
+    except (NameError, TypeError, pydantic.PydanticUserError) as error:
+        reason = str(error).partition(". ")[0].partition("\n")[0]
+        raise UsageError(f"The tool {function.__name__}: {reason}.") from error
+
+    def check(given: Arguments) -> Arguments:
+        try:
+            return adapter.validate_python(given)
+        except pydantic.ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ValueError("; ".join(faults)) from None
+
+    return {k: v for k, v in schema.items() if k not in ("title", "additionalProperties")}, check
+
+
+def _as_text(result: Any) -> str:
+    if isinstance(result, dict | list | tuple):
+        return json.dumps(result, ensure_ascii=False, default=str)
+    return "" if result is None or not str(result).strip() else str(result)
