@@ -3,18 +3,23 @@
 A setting is a keyword in Python, and the command line makes a flag of the same name from it.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import difflib
+import logging
 import math
 import numbers
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from agentrl_jax.base.errors import UsageError
 
 Values = dict[str, Any]  # Settings by name.
 Group = TypeVar("Group", bound="Options")
+_log = logging.getLogger(__name__)
+_unread_only_warns = contextvars.ContextVar("unread_only_warns", default=False)
 _KINDS: dict[type, tuple[type, str]] = {
     bool: (bool, "True or False"),
     int: (numbers.Integral, "a whole number"),
@@ -101,6 +106,23 @@ def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -
             similar = difflib.get_close_matches(name, list(known), n=1)
             advice = f" Did you mean `{similar[0]}`?" if similar else ""
             raise UsageError(f"{owner} has no setting `{name}`.{advice}")
+
+
+def report_unread(message: str) -> None:
+    """Raises for a setting that was given but would not be read, unless that is only to warn."""
+    if not _unread_only_warns.get():
+        raise UsageError(message)
+    _log.warning("%s", message)
+
+
+@contextlib.contextmanager
+def unread_settings_warn() -> Iterator[None]:
+    """For the command line, on which released commands must keep working."""
+    token = _unread_only_warns.set(True)
+    try:
+        yield
+    finally:
+        _unread_only_warns.reset(token)
 
 
 def _unmet_need(field: dataclasses.Field, value: Any) -> str | None:

@@ -1,9 +1,7 @@
 """From absl flags to frozen configs, and back to a flag file."""
 
-import contextlib
-import json
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,8 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, Values, fields_of, kind_of
 from agentrl_jax.cli import naming
 from agentrl_jax.cli.main import COMMANDS
+from agentrl_jax.runs.settings import as_argument, unquoted
+from agentrl_jax.runs.settings import as_arguments as as_arguments
 
 _DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
@@ -64,10 +64,8 @@ class Flags:
         return self.given([x for x in lines if names is None or x[2:].partition("=")[0] in names])
 
     def _unquoted(self, name: str, value: Any) -> Any:
-        """A flag file has one line per flag, so any text may be written as a JSON string."""
         if isinstance(value, str) and value.startswith('"'):
-            with contextlib.suppress(ValueError):
-                return json.loads(value)
+            return unquoted(value)
         if self._fields[name].metadata["text"] and value.startswith("@"):
             try:
                 return Path(value[1:]).expanduser().read_text("utf-8-sig").strip()
@@ -82,23 +80,9 @@ class Flags:
         lines = [f"agentrl {self.command}: {COMMANDS[self.command]}", ""]
         for name, field in self._fields.items():
             default, choices = self.defaults[name], field.metadata["choices"]
-            lines.append(f"  --{name}" if default is None else f"  {_as_flag(name, default)}")
+            lines.append(f"  --{name}" if default is None else f"  {as_argument(name, default)}")
             listed = f" One of {', '.join(choices)}." if choices else ""
             lines.append(f"      {naming.with_flags(field.metadata['help'])}{listed}")
         return "\n".join(
             [*lines, "  --flagfile", "      Reads more flags from a file, one per line."]
         )
-
-
-def as_arguments(values: Mapping[str, Any]) -> list[str]:
-    return [_as_flag(name, value) for name, value in values.items() if value is not None]
-
-
-def _as_flag(name: str, value: Any) -> str:
-    if isinstance(value, str) and not _survives_a_flag_file(value):
-        value = json.dumps(value)
-    return f"--{name}={str(value).lower() if isinstance(value, bool) else value}"
-
-
-def _survives_a_flag_file(text: str) -> bool:
-    return text.isprintable() and text == text.strip() and not text.startswith(('"', "@"))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from agentrl_jax import __version__
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import unread_settings_warn
 from agentrl_jax.cli import naming, process
 from agentrl_jax.parallel.preemption import Preempted
 from agentrl_jax.runs.folder import to_json
@@ -44,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if command not in COMMANDS:
             raise UsageError(f"{command!r} is no command. Use one of {', '.join(COMMANDS)}.")
         process.prepare()
-        print(to_json(importlib.import_module(f"agentrl_jax.cli.{command}").run(rest)))
+        module = importlib.import_module(f"agentrl_jax.cli.{command}")
+        with unread_settings_warn():
+            print(to_json(module.run(rest)))
     except UsageError as error:
         print(f"agentrl: {naming.with_flags(str(error))}", file=sys.stderr)
         process.fail(2)
