@@ -115,7 +115,7 @@ def test_a_checkpoint_of_8_devices_restores_on_2_and_on_the_host_in_shards(tmp_p
 
 def test_the_sampler_splits_its_weights_and_cache_over_tensor():
     replicas = toys.replicas(MIX)
-    sampler = toys.engine(devices=replicas).sampler
+    sampler = toys.engine(devices=replicas).runner
     sampler.load(replicas.share(toys.random_params()))
     assert share_of_first_device(sampler._weights) < 0.51
     assert share_of_first_device(sampler._cache) == 1 / 8

@@ -111,6 +111,10 @@ class Rules:
         prompt = self.dialogue.protocol.prompt(messages)
         return PathState(task, len(prompt), Episode(messages=messages), world=world), prompt
 
+    def prompt(self, task: Task, hint: str = "") -> list[int]:
+        """The tokens with which the task's episodes start, with `hint` before the question."""
+        return self.start(task, hint)[1]
+
     def fits(self, task: Task) -> bool:
         """Whether the task's prompt is within the limit."""
         could_fit = len(task.question) <= self.longest_prompt * LONGEST_TOKEN

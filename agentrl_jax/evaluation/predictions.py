@@ -10,7 +10,7 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.evaluation import summary
-from agentrl_jax.training.metrics import mean, named_values
+from agentrl_jax.rollout.metrics import mean, named_values
 
 Prediction = dict[str, Any]
 

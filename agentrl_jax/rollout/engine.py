@@ -20,12 +20,13 @@ from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.parallel import hosts, preemption
 from agentrl_jax.parallel.replicas import Replicas
+from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.capacity import pool_size
-from agentrl_jax.rollout.growing import GrowingTree, Rollout
+from agentrl_jax.rollout.growing import GrowingTree
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.pool import Pool, Slot
 from agentrl_jax.rollout.programs import DECODE_STEPS
-from agentrl_jax.rollout.runner import Sampler
+from agentrl_jax.rollout.runner import Runner
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.tools.executor import Executor
 from agentrl_jax.tree.tree import stack_turns
@@ -73,7 +74,7 @@ class Engine:
         self.pool = pool_size(
             config, dtype, replicas, rules, growth, options.kv_tokens, trees, reserved_bytes
         )
-        self.sampler = Sampler(
+        self.runner = Runner(
             config,
             dtype,
             sampling,
@@ -115,7 +116,7 @@ class Engine:
         """
         options, own = self.options, {i: tasks[i] for i in hosts.own_share(len(tasks))}
         share: tuple[dict[int, Rollout], collections.Counter[str]] | BaseException
-        self.sampler.load(params)
+        self.runner.load(params)
         try:
             with (
                 Executor(workers=options.tool_workers, timeout=options.tool_timeout) as executor,
@@ -127,7 +128,7 @@ class Engine:
         except (preemption.Preempted, Halt) as stop:
             share = stop
         finally:
-            self.sampler.unload()
+            self.runner.unload()
         rollouts, counts = dict[int, Rollout](), collections.Counter[str]()
         for part in hosts.exchange(share):
             if isinstance(part, BaseException):
@@ -211,14 +212,14 @@ class _Loop:
     def prefill(self, work: Sequence[list[Slot]]) -> None:
         size = max(n for n in PREFILL_SIZES if n <= 1.5 * max(map(len, work)))
         work = [pool.reserve(slots[:size]) for pool, slots in zip(self.pools, work, strict=True)]
-        self.engine.sampler.prefill(work, size)
+        self.engine.runner.prefill(work, size)
         self.counts["prefilled_tokens"] += sum(s.end - s.start for slots in work for s in slots)
 
     @jax.profiler.annotate_function
     def decode(self, work: Sequence[list[Slot]]) -> None:
         work = [pool.reserve(slots) for pool, slots in zip(self.pools, work, strict=True)]
         size = next(n for n in self.engine.decode_sizes if n >= max(map(len, work)))
-        results, steps = self.engine.sampler.decode(work, size, self.key), 0
+        results, steps = self.engine.runner.decode(work, size, self.key), 0
         for pool, slots, sampled in zip(self.pools, work, results, strict=True):
             for slot, (tokens, logprobs, stop_state, tops) in zip(slots, sampled, strict=True):
                 pool.trim(slot.tree, slot.turn)

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from agentrl_jax.base.errors import Halt
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.text.stops import STOPPED
 from agentrl_jax.tools.executor import Job, Memo, Outcome
@@ -22,15 +22,6 @@ from agentrl_jax.tree.tree import Node, Tree, fork_point
 from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, NO_PICK, ROOT
 
 _HEAD = 20  # The positions of a turn that `head_entropy` covers.
-
-
-class Rollout(NamedTuple):
-    """A grown tree with each leaf's episode and score. A leaf whose scorer failed has no score."""
-
-    task: Task
-    tree: Tree
-    episodes: dict[int, Episode]
-    scores: dict[int, Score]
 
 
 @dataclasses.dataclass(eq=False)

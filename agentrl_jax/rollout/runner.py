@@ -25,7 +25,7 @@ from agentrl_jax.rollout.pool import Slot
 from agentrl_jax.rollout.sampling import Sampling
 
 
-class Sampler:
+class Runner:
     """Holds the sampling weights and the cache from `load` until `unload`.
 
     `prefill` and `decode` take a list of slots for each replica of this host, padded to `size`.

@@ -1,0 +1,65 @@
+"""The metrics of a batch of rollouts. `docs/runs.md` defines each."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from agentrl_jax.agents.rules import EVENTS
+from agentrl_jax.envs.episode import End
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.rollout.batch import Rollout
+
+_TOTALS = (*EVENTS, "sampled_tokens", "prefilled_tokens", "evictions", "overlong_prompts")
+
+
+def rollout_metrics(
+    rollouts: Sequence[Rollout], counts: collections.Counter[str]
+) -> dict[str, Any]:
+    """Means over the paths or trees of `rollouts`, and the totals in `counts`."""
+    scores = [score for rollout in rollouts for score in rollout.scores.values()]
+    episodes = [episode for rollout in rollouts for episode in rollout.episodes.values()]
+    surprise = -sum(float(rollout.tree.logprobs.sum()) for rollout in rollouts)
+    return {
+        **mean_scores(scores),
+        "format_failures": share(not score.well_formed for score in scores),
+        "entropy": surprise / max(counts["sampled_tokens"], 1),
+        "equal_reward_trees": share(_has_equal_rewards(rollout) for rollout in rollouts),
+        "calls_per_path": mean(episode.calls for episode in episodes),
+        "response_tokens": mean(episode.response_tokens for episode in episodes),
+        **{f"end_{end}": share(episode.end == end for episode in episodes) for end in End},
+        **{name: counts[name] for name in _TOTALS},
+        "slot_use": counts["sampled_tokens"] / max(counts["slot_steps"], 1),
+        "scorer_failures": len(episodes) - len(scores),
+    }
+
+
+def mean(values: Iterable[float]) -> float:
+    """The mean of the values that are not NaN. Of none it is NaN, which is recorded as null."""
+    known = [value for value in values if not math.isnan(value)]
+    return statistics.fmean(known) if known else math.nan
+
+
+def share(conditions: Iterable[bool]) -> float:
+    """The fraction of the conditions that hold, or NaN if there are none."""
+    return mean(1.0 if condition else 0.0 for condition in conditions)
+
+
+def mean_scores(scores: Sequence[Score]) -> dict[str, float]:
+    """The mean of each of `named_values`. That of a reward's part is over the scores with it."""
+    by_name: dict[str, list[float]] = {"reward": [], "em": [], "f1": []}
+    for score in scores:
+        for name, value in named_values(score).items():
+            by_name.setdefault(name, []).append(value)
+    return {name: mean(values) for name, values in by_name.items()}
+
+
+def named_values(score: Score) -> dict[str, float]:
+    """A score's numbers under the names of their metrics."""
+    parts = {f"reward_{name}": value for name, value in score.parts.items()}
+    return {"reward": score.reward, "em": score.em, "f1": score.f1, **parts}
+
+
+def _has_equal_rewards(rollout: Rollout) -> bool:
+    return len({score.reward for score in rollout.scores.values()}) <= 1
