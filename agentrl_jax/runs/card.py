@@ -5,54 +5,78 @@ import os
 import re
 from typing import Any
 
+from agentrl_jax.runs import settings
 from agentrl_jax.runs.folder import RunFolder
 
 _PRIVATE = ("run_dir", "mcp", "retriever_url", "judge_url", "judge_cache", "env_args")
-_PATH = re.compile(r"(?:^|(?<=,))(?:/|gs://)[^,]*/")
+_FOLDER = re.compile(r"(?:^|(?<=,))(?:/|gs://)[^,]*/")
+_EVALUATION_SCORES = ("n", "em", "f1", "reward")
+_TRAINING_SCORES = ("reward", "em", "loss")
 
 
 def recorded_flags(run: RunFolder) -> dict[str, str]:
     """As they are written in `config.flags`."""
-    lines = (line[2:] for line in run.flags.read_text().split("\n") if line.startswith("--"))
-    return dict(line.partition("=")[::2] for line in lines)
+    return settings.read_as_text(run.flags.read_text())
+
+
+def base_model_of(run: RunFolder) -> str | None:
+    """The model that the run began with, unless that had no name."""
+    name = settings.unquoted(recorded_flags(run).get("model", settings.IN_PYTHON))
+    return None if name == settings.IN_PYTHON else name
 
 
 def model_card(source: tuple[RunFolder, int] | None, *, adapter: bool) -> str:
-    """It may be published, so it names no server, and no file's folder."""
-    front = ["---", f"library_name: {'peft' if adapter else 'transformers'}", "tags: [agentrl_jax]"]
+    """The card of a run's step. It may be published, so it names no server, and no file's folder."""
+    header = [f"library_name: {'peft' if adapter else 'transformers'}", "tags: [agentrl_jax]"]
     if not source:
-        return "\n".join([*front, "---", "", "Converted by agentrl_jax, without training.", ""])
+        body = ["Converted by agentrl_jax, without training."]
+        return "\n".join(["---", *header, "---", "", *body, ""])
     run, step = source
-    given = recorded_flags(run)
-    flags = {name: _PATH.sub("", value) for name, value in given.items() if name not in _PRIVATE}
-    if not os.path.isabs(given["model"]) and "://" not in given["model"]:
-        front.append(f"base_model: {json.dumps(given['model'])}")
-    record = next((record for record in run.read_metrics() if record["step"] == step), {})
-    facts = {
-        "base_model": flags["model"],
-        "method": flags.get("method", "supervised"),
-        "step": step,
+    base = base_model_of(run)
+    if base and not os.path.isabs(base) and "://" not in base:
+        header.append(f"base_model: {json.dumps(base)}")
+    public = {
+        name: _FOLDER.sub("", value)
+        for name, value in recorded_flags(run).items()
+        if name not in _PRIVATE
     }
-    lines = [*front, "---", "", "# A policy trained with agentrl_jax", "", _block(facts)]
-    lines += [
-        "It keeps its base model's licence. If there is an `agent.json`, that has the prompt,"
+    facts = {"base_model": public.get("model"), "method": _method(run, public), "step": step}
+    body = [
+        "# A policy trained with agentrl_jax",
+        "",
+        _block(facts),
+        "It keeps its base model's licence. If there is an `agent.json`, that has the prompt,",
+        "tools and protocol that the policy expects.",
+        "",
+        "## Scores",
+        "",
+        *_scores(run, step),
+        "## Flags",
+        "",
+        *(f"    --{name}={value}" for name, value in public.items()),
     ]
-    lines += ["tools and protocol that the policy expects.", "", "## Scores", ""]
-    if "eval_n" in record:
-        names = "n", "em", "f1", "reward"
-        parts = {"all": {name: record[f"eval_{name}"] for name in names}} | record["eval_by_source"]
-        scores = {source: {name: part[name] for name in names} for source, part in parts.items()}
-        lines += ["Greedy, on the run's evaluation tasks:", "", _block(scores)]
-    else:
-        last: dict[str, Any] = {
-            name: record[name] for name in ("reward", "em", "loss") if name in record
-        }
-        lines += ["This step was not evaluated. On its own training batch:", "", _block(last)]
-    return "\n".join([*lines, "## Flags", "", *(f"    --{k}={v}" for k, v in flags.items()), ""])
+    return "\n".join(["---", *header, "---", "", *body, ""])
+
+
+def _method(run: RunFolder, flags: dict[str, str]) -> str:
+    if run.command() == "sft":
+        return "supervised"
+    method = flags.get("method", settings.IN_PYTHON)
+    return "its own, written in Python" if method == settings.IN_PYTHON else method
+
+
+def _scores(run: RunFolder, step: int) -> list[str]:
+    record = next((record for record in run.read_metrics() if record["step"] == step), {})
+    if "eval_n" not in record:
+        scores = {name: record[name] for name in _TRAINING_SCORES if name in record}
+        return ["This step was not evaluated. On its own training batch:", "", _block(scores)]
+    scores = {"all": {name: record.get(f"eval_{name}") for name in _EVALUATION_SCORES}}
+    for source, of_source in record.get("eval_by_source", {}).items():
+        scores[source] = {name: of_source[name] for name in _EVALUATION_SCORES}
+    return ["Greedy, on the run's evaluation tasks:", "", _block(scores)]
 
 
 def _block(values: dict[str, Any]) -> str:
     """Indented JSON, in which no name can become Markdown."""
-    return "".join(
-        f"    {json.dumps(name)}: {json.dumps(value)}\n" for name, value in values.items()
-    )
+    lines = [f"    {json.dumps(name)}: {json.dumps(value)}\n" for name, value in values.items()]
+    return "".join(lines)

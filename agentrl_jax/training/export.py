@@ -1,88 +1,151 @@
-"""Writing a policy as a folder that other programs load."""
+"""Writing a model as a folder that other programs load."""
 
+import dataclasses
 import json
 import logging
+import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from agentrl_jax.agents.agent_file import AGENT_FILE
+from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import GEMMA
+from agentrl_jax.parallel import hardware
 from agentrl_jax.parallel.sharding import PROJECTIONS
-from agentrl_jax.runs.card import model_card, recorded_flags
+from agentrl_jax.runs.card import base_model_of, model_card
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.text.chat import Chat
-from agentrl_jax.training.policy import Policy
+from agentrl_jax.training.models import CheckpointOptions, describe, dtype_name
+from agentrl_jax.training.policy import Policy, open_policy
+from agentrl_jax.training.saved_weights import SavedWeights
 
 _log = logging.getLogger(__name__)
 _ADAPTER = "adapter_model.safetensors"
+_CARD = "README.md"
 
 
-def export(policy: Policy, output: Path, dtype: str, *, shard_bytes: int, adapter: bool) -> None:
-    """The folder appears whole and checked, or not at all, and replaces nothing."""
-    saved = policy.saved
-    if adapter and not (saved and saved.config.lora_rank):
-        raise UsageError("--adapter needs a run that was trained with --lora_rank.")
+@dataclasses.dataclass(frozen=True)
+class ExportOptions(Options):
+    dtype: str = option("float32", "Of the weights.", choices=hardware.DTYPES)
+    adapter: bool = option(False, "Of a LoRA run: a PEFT adapter, and not merged weights.")
+    shard_mib: int = option(2048, "The size of a weight file, which bounds the memory.", low=1)
+
+
+def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any) -> dict[str, Any]:
+    """Writes a run's weights as a Hugging Face folder, with its tokenizer and a model card.
+
+    The folder is read back and checked. It appears whole or not at all, and replaces nothing.
+
+        export("out/mine", "out/served", dtype="bfloat16")
+
+    Args:
+      run_dir: a run folder. A Hugging Face folder or a name on the hub is converted.
+      output: a local folder, which must be new or empty.
+      **options:
+        step: this saved step, and not the latest.
+        best: the saved step with the best evaluation score of this name, such as "em".
+        dtype: of the weights, "float32" (the default) or "bfloat16".
+        adapter: of a LoRA run, write a PEFT adapter, and not merged weights.
+        shard_mib: the size of a weight file (2048), which bounds the memory that is needed.
+
+    Returns:
+      The folder as "output", and the "step" that it holds.
+    """
+    refuse_unknown(options, names_of(ExportOptions, CheckpointOptions), "export")
+    if "dtype" in options:
+        options["dtype"] = dtype_name(options["dtype"])
+    export_options = build(ExportOptions, options)
+    source = path_text(run_dir, "run_dir")
+    output = path_text(output, "output")
+    if "://" in output:
+        raise UsageError(f"`output={output}`: it must be a local folder.")
+    folder = Path(output).expanduser()
+    step = build(CheckpointOptions, options).choose(source)
+    write_export(open_policy(source, step), folder.resolve(), export_options)
+    return {"output": str(folder), "step": step}
+
+
+def write_export(policy: Policy, output: Path, options: ExportOptions) -> None:
+    """Fills a folder beside `output`, and renames it once it is checked."""
+    if options.adapter and not (policy.saved and policy.saved.config.lora_rank):
+        raise UsageError("`adapter` needs a run that was trained with `lora_rank`.")
     try:
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise UsageError(f"--output={output} exists. Remove it, or choose another folder.")
+            raise UsageError(f"`output={output}` exists. Remove it, or choose another folder.")
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
-            policy.describe(folder := Path(scratch) / "model", dtype)
-            for name in (AGENT_FILE, "README.md"):
-                if (policy.folder / name).exists():
-                    (folder / name).write_bytes((policy.folder / name).read_bytes())
-            if saved or not (folder / "README.md").exists():
-                card = model_card((saved.run, saved.step) if saved else None, adapter=adapter)
-                (folder / "README.md").write_text(card, "utf-8")
-            if adapter:
-                _write_adapter(policy, folder, dtype)
+            folder = Path(scratch) / "model"
+            _write_all_but_weights(policy, folder, options)
+            if policy.saved and options.adapter:
+                _write_adapter(policy.saved, folder, options.dtype)
             else:
-                _write_merged(policy, folder, dtype, shard_bytes)
-            _check(
-                _speech(Chat.load(folder)), _speech(policy.chat), "chat template and stop tokens"
-            )
+                _write_merged(policy, folder, options)
+            written = _speech(Chat.load(folder))
+            _check(written, _speech(policy.chat), "chat template and stop tokens")
             folder.replace(output)
     except OSError as error:
-        raise UsageError(f"Cannot write --output={output}: {error.strerror}.") from error
+        raise UsageError(f"Cannot write `output={output}`: {error.strerror}.") from error
 
 
-def _write_merged(policy: Policy, folder: Path, dtype: str, shard_bytes: int) -> None:
-    sums = tensors.write(folder, policy.tensors(), dtype, shard_bytes)
-    _check(config := huggingface.read_config(folder), policy.config, "configuration")
-    _check({name: tensors.checksum(x) for name, x in tensors.read(folder, config)}, sums, "weights")
+def _write_all_but_weights(policy: Policy, folder: Path, options: ExportOptions) -> None:
+    describe(policy, folder, options.dtype)
+    for name in (AGENT_FILE, _CARD):
+        if (policy.folder / name).exists():
+            (folder / name).write_bytes((policy.folder / name).read_bytes())
+    if policy.saved or not (folder / _CARD).exists():
+        source = (policy.saved.run, policy.saved.step) if policy.saved else None
+        (folder / _CARD).write_text(model_card(source, adapter=options.adapter), "utf-8")
 
 
-def _write_adapter(policy: Policy, folder: Path, dtype: str) -> None:
-    assert policy.saved
-    config, base = policy.saved.config, recorded_flags(policy.saved.run)["model"]
+def _write_merged(policy: Policy, folder: Path, options: ExportOptions) -> None:
+    checksums = tensors.write(folder, policy.tensors(), options.dtype, options.shard_mib << 20)
+    config = huggingface.read_config(folder)
+    _check(config, policy.config, "configuration")
+    _check(_checksums(tensors.read(folder, config)), checksums, "weights")
+
+
+def _write_adapter(saved: SavedWeights, folder: Path, dtype: str) -> None:
+    base = base_model_of(saved.run)
+    if base is None:
+        raise UsageError("The run does not name the adapter's base. Export merged weights.")
     if RunFolder(base).command():
         _log.warning("The adapter's base is a run, %s. Export that too, to serve them.", base)
-    elif config.model_type == GEMMA and huggingface.has_images(base):
+    elif saved.config.model_type == GEMMA and huggingface.has_images(base):
         raise UsageError(
             f"PEFT would look for other names in {base}, which has images. Export merged weights."
         )
-    own = policy.saved.adapter()
-    weights = {f"base_model.model.{name}": np.ascontiguousarray(x, dtype) for name, x in own}
+    weights = {
+        f"base_model.model.{name}": np.ascontiguousarray(tensor, dtype)
+        for name, tensor in saved.adapter()
+    }
     tensors.write_file(folder / _ADAPTER, weights)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
-        "r": config.lora_rank,
-        "lora_alpha": config.lora_alpha,
+        "r": saved.config.lora_rank,
+        "lora_alpha": saved.config.lora_alpha,
         "target_modules": PROJECTIONS,
     }
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n")
     (folder / "config.json").unlink()  # Loaders would take the folder for a whole model.
-    read = {name: tensors.checksum(x) for name, x in tensors.read_files([folder / _ADAPTER])}
-    _check(read, {name: tensors.checksum(x) for name, x in weights.items()}, "weights")
+    written = _checksums(tensors.read_files([folder / _ADAPTER]))
+    _check(written, _checksums(weights.items()), "weights")
+
+
+def _checksums(named: Iterable[tuple[str, np.ndarray]]) -> dict[str, Any]:
+    return {name: tensors.checksum(tensor) for name, tensor in named}
 
 
 def _speech(chat: Chat) -> tuple:
+    """A sample of what a chat's files decide."""
     return chat.prompt([{"role": "user", "content": "Zoë?"}]), chat.eos_ids
 
 

@@ -1,0 +1,44 @@
+"""Checks of what Python callers pass where the command line has only text."""
+
+import operator
+import os
+from typing import Any
+
+from agentrl_jax.base.errors import UsageError
+
+
+def wrong_type(setting: str, wanted: str, value: Any) -> UsageError:
+    return UsageError(f"`{setting}` must be {wanted}, not {value!r:.60}.")
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def path_text(path: Any, setting: str) -> str:
+    """A name or a `Path`, as text."""
+    if not is_path(path) or not os.fspath(path):
+        raise wrong_type(setting, "a name or a path", path)
+    return os.fspath(path)
+
+
+def paths_text(paths: Any, setting: str) -> str:
+    """One path or a list of them, as the comma-separated text that a run records."""
+    if not isinstance(paths, list | tuple) or not paths:
+        return path_text(paths, setting)
+    names = [path_text(path, setting) for path in paths]
+    for name in names:
+        if "," in name and len(names) > 1:
+            raise UsageError(f"`{setting}`: in a list, no path may hold a comma. Rename {name}.")
+    return ",".join(names)
+
+
+def whole_number(value: Any, setting: str, *, low: int) -> int:
+    """Also takes the integers of NumPy and JAX."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise wrong_type(setting, "a whole number", value) from None
+    if number < low:
+        raise UsageError(f"`{setting}={number}`: it must be at least {low}.")
+    return number

@@ -1,0 +1,170 @@
+"""From a model's name to a `Model` on its devices."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from agentrl_jax.base.arguments import path_text
+from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import Options, option
+from agentrl_jax.models import huggingface
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.model import Model
+from agentrl_jax.parallel import hardware
+from agentrl_jax.parallel.replicas import MeshReplicas
+from agentrl_jax.runs.folder import RunFolder, scores_by_step
+from agentrl_jax.runs.storage import write_whole
+from agentrl_jax.text.chat import TEXT_FILES
+from agentrl_jax.training.policy import Policy, open_policy
+
+_log = logging.getLogger(__name__)
+MODEL_HELP = "A hub name, a Hugging Face folder, or a run folder (its latest checkpoint)."
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions(Options):
+    model: str | None = option(None, MODEL_HELP)
+    dtype: str | None = option(
+        None, "Of matrix products. Unset: the hardware's fastest.", choices=hardware.DTYPES
+    )
+    mesh: str | None = option(
+        None, "Such as data=2,fsdp=-1,tensor=4; -1 is the rest. Unset: data=-1."
+    )
+
+    @property
+    def compute_dtype(self) -> str:
+        return self.dtype or hardware.fastest_dtype()
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointOptions(Options):
+    step: int | None = option(None, "Of a run: this saved step, and not the latest.", low=1)
+    best: str | None = option(None, "Of a run: the saved step with the best such score, as em.")
+
+    def choose(self, model: str) -> int | None:
+        """The step to read, if `model` is a run."""
+        if self.step and self.best:
+            raise UsageError("Pass `step` or `best`, not both.")
+        run = RunFolder(model)
+        if not run.command():
+            if self.step or self.best:
+                raise UsageError(f"`step` and `best` need a run, and `model={model}` is none.")
+            return None
+        if self.best:
+            return _best_step(run, self.best)
+        saved = run.saved_steps()
+        if self.step and self.step not in saved:
+            raise UsageError(f"`step={self.step}` is not among the saved steps, {saved}.")
+        return self.step or max(saved, default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoraOptions(Options):
+    lora_rank: int = option(0, "Train adapters of this rank. 0: all the weights.", low=0, high=1024)
+    lora_alpha: float | None = option(
+        None, "Over the rank, their scale. Unset: twice it.", low=1e-6
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lora_alpha and not self.lora_rank:
+            raise UsageError("`lora_alpha` needs a `lora_rank`.")
+
+    def adapt(self, config: ModelConfig) -> ModelConfig:
+        alpha = self.lora_alpha or 2 * self.lora_rank
+        return dataclasses.replace(config, lora_rank=self.lora_rank, lora_alpha=alpha)
+
+
+def load_model(
+    name: str | os.PathLike,
+    *,
+    mesh: str | Mapping[str, int] | None = None,
+    dtype: Any = None,
+    lora_rank: int = 0,
+    lora_alpha: float | None = None,
+    step: int | None = None,
+    best: str | None = None,
+) -> Model:
+    """Finds a model, and chooses the devices that will run it. Its weights are read when needed.
+
+        model = load_model("Qwen/Qwen3-4B", mesh="fsdp=-1,tensor=4")
+        trained = load_model("out/mine", step=200)
+
+    Args:
+      name: a name on the Hugging Face hub, a folder in its format, or a run folder. A run stands
+        for its latest checkpoint, with any adapter merged in.
+      mesh: the sizes of the axes data, fsdp and tensor, as text or as a dictionary. One size may
+        be -1, which takes the remaining devices. Unset: "data=-1".
+      dtype: of matrix products, "float32" or "bfloat16". Unset: the hardware's fastest.
+      lora_rank: train new adapters of this rank. 0: train all the weights.
+      lora_alpha: divided by the rank, it scales the adapters. Unset: twice the rank.
+      step: of a run, this saved step.
+      best: of a run, the saved step with the best evaluation score of this name, such as "em".
+    """
+    name = path_text(name, "name")
+    if isinstance(mesh, Mapping):
+        mesh = ",".join(f"{axis}={size}" for axis, size in mesh.items())
+    options = ModelOptions(model=name, dtype=dtype_name(dtype), mesh=mesh)
+    lora = LoraOptions(lora_rank=lora_rank, lora_alpha=lora_alpha)
+    replicas = MeshReplicas.parse(options.mesh)
+    policy = open_policy(name, CheckpointOptions(step=step, best=best).choose(name))
+    folder = Path(name).expanduser()
+    settings = {
+        "model": str(folder.resolve()) if folder.exists() else name,
+        "mesh": options.mesh,
+        "dtype": options.compute_dtype,
+        "lora_rank": lora.lora_rank,
+        "lora_alpha": lora.lora_alpha,
+    }
+    return Model(
+        config=lora.adapt(policy.config),
+        chat=policy.chat,
+        dtype=options.compute_dtype,
+        replicas=replicas,
+        read_params=policy.read_params,
+        folder=policy.folder,
+        settings=settings,
+    )
+
+
+def describe(model: Model | Policy, folder: epath.PathLike, dtype: str = "float32") -> None:
+    """Writes all of a Hugging Face folder but the weights."""
+    if model.folder is None:
+        raise UsageError("The model has no folder with a tokenizer's files. Use load_model.")
+    folder = epath.Path(folder)
+    for name, text in huggingface.config_files(model.config, model.chat.token_ids, dtype).items():
+        write_whole(folder / name, text)
+    for name in TEXT_FILES:
+        if (model.folder / name).exists():
+            write_whole(folder / name, (model.folder / name).read_bytes())
+        elif (folder / name).exists():
+            (folder / name).unlink()
+
+
+def dtype_name(dtype: Any) -> Any:
+    """The name of such as `jnp.bfloat16`. Anything else is left for the settings' check."""
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+
+
+def _best_step(run: RunFolder, score_name: str) -> int:
+    scores = scores_by_step(run.read_metrics(), score_name)
+    saved = run.saved_steps()
+    candidates = [step for step in scores if step in saved]
+    if not candidates:
+        raise UsageError(
+            f"No saved step of {run.path} has the score {score_name!r}. See `eval_every`."
+        )
+    best_saved = max(candidates, key=lambda step: scores[step])
+    best_ever = max(scores, key=lambda step: scores[step])
+    message = "Step %d has the best %s of the saved steps: %.4f."
+    _log.info(message, best_saved, score_name, scores[best_saved])
+    if scores[best_ever] > scores[best_saved]:
+        message = "Step %d had %.4f, but was not kept. See `keep_best`."
+        _log.warning(message, best_ever, scores[best_ever])
+    return best_saved
