@@ -1,4 +1,4 @@
-"""What `--model` names: a hub model, a Hugging Face folder or a run folder."""
+"""What a model's name stands for: a hub model, a Hugging Face folder or a run folder."""
 
 import atexit
 import dataclasses
@@ -8,21 +8,19 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from etils import epath
-
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.runs.storage import is_remote, write_whole
-from agentrl_jax.text.chat import TEXT_FILES, Chat
+from agentrl_jax.runs.storage import is_remote
+from agentrl_jax.text.chat import Chat
 from agentrl_jax.training.saved_weights import SavedWeights
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """A model whose weights are not read yet.
+    """A model's files. Unlike a `Model`, it has no devices, and is read a tensor at a time.
 
     Attributes:
       folder: holds its tokenizer's files.
@@ -40,17 +38,6 @@ class Policy:
         """Float32 weights on the host."""
         return tensors.gather(self.tensors(), self.config)
 
-    def describe(self, folder: epath.PathLike, dtype: str = "float32") -> None:
-        """Writes all of a Hugging Face folder but the weights."""
-        folder = epath.Path(folder)
-        for name, text in huggingface.config_files(self.config, self.chat.token_ids, dtype).items():
-            write_whole(folder / name, text)
-        for name in TEXT_FILES:
-            if (self.folder / name).exists():
-                write_whole(folder / name, (self.folder / name).read_bytes())
-            elif (folder / name).exists():
-                (folder / name).unlink()
-
 
 def open_config(name: str) -> ModelConfig:
     """A model's shape, without fetching its weights."""
@@ -59,31 +46,44 @@ def open_config(name: str) -> ModelConfig:
 
 def open_policy(name: str, step: int | None = None, *, with_weights: bool = True) -> Policy:
     """A run folder stands for the checkpoint of `step`, or else its latest."""
-    is_run = (run := RunFolder(name)).command()
-    if is_run and not (step := step or max(run.saved_steps(), default=None)):
-        raise UsageError(f"The run in {run.path} has no checkpoint yet.")
-    config = huggingface.read_config(folder := local_folder(name, with_weights=with_weights))
+    run = RunFolder(name)
+    saved_step = (step or _latest_step(run)) if run.command() else None
+    folder = local_folder(name, with_weights=with_weights)
+    config = huggingface.read_config(folder)
     chat = Chat.load(folder)
-    # Gemma 3's tokenizer has a special token for images, which its text models lack.
-    if set(range(config.vocab_size, chat.tokenizer.size)) - {*chat.tokenizer.special.values()}:
-        raise UsageError(
-            f"The tokenizer in {folder} has {chat.tokenizer.size} tokens, "
-            f"but its model has only {config.vocab_size}."
-        )
-    if is_run and step:
-        return Policy(
-            config, chat, folder, (saved := SavedWeights(run, step, config)).merged, saved
-        )
-    return Policy(config, chat, folder, functools.partial(tensors.read, folder, config))
+    _check_vocabulary(config, chat, folder)
+    if saved_step is None:
+        return Policy(config, chat, folder, tensors=functools.partial(tensors.read, folder, config))
+    saved = SavedWeights(run, saved_step, config)
+    return Policy(config, chat, folder, tensors=saved.merged, saved=saved)
 
 
 def local_folder(name: str, *, with_weights: bool) -> Path:
     """Where the model's files are. Those of a remote run are copied for the life of the process."""
-    if not (run := RunFolder(name)).command():
+    run = RunFolder(name)
+    if not run.command():
         return huggingface.find_folder(name, "--model", with_weights=with_weights)
     if not is_remote(run.model):
         return Path(run.model)
-    atexit.register(shutil.rmtree, copy := Path(tempfile.mkdtemp()), ignore_errors=True)
+    copy = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
     for file in run.model.glob("*.*"):
         (copy / file.name).write_bytes(file.read_bytes())
     return copy
+
+
+def _latest_step(run: RunFolder) -> int:
+    steps = run.saved_steps()
+    if not steps:
+        raise UsageError(f"The run in {run.path} has no checkpoint yet.")
+    return max(steps)
+
+
+def _check_vocabulary(config: ModelConfig, chat: Chat, folder: Path) -> None:
+    # Gemma 3's tokenizer has a special token for images, which its text models lack.
+    unknown = set(range(config.vocab_size, chat.tokenizer.size))
+    if unknown - set(chat.tokenizer.special.values()):
+        raise UsageError(
+            f"The tokenizer in {folder} has {chat.tokenizer.size} tokens, "
+            f"but its model has only {config.vocab_size}."
+        )
