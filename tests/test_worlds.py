@@ -12,7 +12,7 @@ import pytest
 
 from agentrl_jax import estimators
 from agentrl_jax.agents.demonstrations import demonstrate
-from agentrl_jax.agents.dialogue import from_memory
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment, Move, Step
 from agentrl_jax.envs.environment import refuse_side_effects

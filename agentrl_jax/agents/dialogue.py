@@ -1,11 +1,7 @@
 """An environment in one model's words: its prompts, its protocol and its answers."""
 
-import itertools
-
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import PROTOCOLS, Environment, Move, tools_of
-from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.worlds import Worlds
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.text.chat import Chat, Message
@@ -66,13 +62,3 @@ class Dialogue:
 def opening(*parts: str) -> str:
     """What stands for the question: with a hint before it, or a world's observation after."""
     return "\n\n".join(filter(None, parts))
-
-
-def from_memory(task: Task, episode: Episode) -> str:
-    """A rebuilt context: the question, then each call and result so far, without the reasoning."""
-    turns = itertools.dropwhile(lambda message: message["role"] != "assistant", episode.messages)
-    texts = (
-        m["content"].rpartition("</think>")[2] if m["role"] == "assistant" else m["content"]
-        for m in turns
-    )
-    return "\n".join(filter(None, (task.question, *texts)))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from agentrl_jax.agents.dialogue import Dialogue, from_memory, opening
+from agentrl_jax.agents.dialogue import Dialogue, opening
 from agentrl_jax.agents.notes import Notes, notes_on
 from agentrl_jax.agents.observations import LONGEST_TOKEN, fit
 from agentrl_jax.agents.path_state import PathState, Transition
@@ -23,6 +23,7 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs import scoring
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.episode import End, Episode
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.envs.worlds import ACTION
 from agentrl_jax.text.chat import Chat

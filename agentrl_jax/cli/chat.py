@@ -10,10 +10,8 @@ from typing import Any
 from agentrl_jax.agents.path_state import PathState, Transition
 from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.options import Values, build, require
-from agentrl_jax.cli import endpoint, process
-from agentrl_jax.cli import tasks as task_flags
+from agentrl_jax.cli import process
 from agentrl_jax.cli.flags import Flags
-from agentrl_jax.cli.model import CheckpointOptions, ModelOptions
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.parallel.replicas import MeshReplicas
@@ -21,8 +19,11 @@ from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.drawing import printable
+from agentrl_jax.serving import endpoint
 from agentrl_jax.serving.loop import play
 from agentrl_jax.tools.executor import Outcome
+from agentrl_jax.training import setup as task_flags
+from agentrl_jax.training.models import CheckpointOptions, ModelOptions
 from agentrl_jax.training.policy import Policy, open_policy
 
 _log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ FLAGS = Flags(
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """Each line of standard input is a question, and starts a new episode."""
-    values = task_flags.with_recorded_task(FLAGS, FLAGS.given(arguments))
+    values = FLAGS.defaults | task_flags.with_recorded_task(FLAGS.given(arguments))
     if values["endpoint"]:
         process.stay_on_cpu()
     step = build(CheckpointOptions, values).choose(require(values, "model"))

@@ -12,7 +12,7 @@ from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli import report, sft, train
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, as_arguments
-from agentrl_jax.cli.model import ModelOptions
+from agentrl_jax.training.models import ModelOptions
 from agentrl_jax.cli.study_design import (
     OF_THE_TASK,
     TEST_SET,

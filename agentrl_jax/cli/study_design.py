@@ -12,7 +12,7 @@ from typing import Any
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, Values, build, names_of, option, require
 from agentrl_jax.cli import resumable, sft, train
-from agentrl_jax.cli import tasks as task_flags
+from agentrl_jax.training import setup as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.records import split_names

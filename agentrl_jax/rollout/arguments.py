@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from agentrl_jax.agents.dialogue import from_memory
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import json_object

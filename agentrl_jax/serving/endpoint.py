@@ -1,4 +1,4 @@
-"""The flags that put a server in the place of our own sampler."""
+"""The settings that put a server in the place of our own sampler."""
 
 import dataclasses
 
@@ -7,18 +7,18 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, Values, build, option
 from agentrl_jax.serving.completions import Completions
 
-_OF_OUR_SAMPLER = ("top_k", "dtype", "mesh", "kv_tokens", "coordinator", "step", "best")
+_OF_OUR_SAMPLER = ("top_k", "dtype", "mesh", "kv_tokens", "step", "best")
 
 
 @dataclasses.dataclass(frozen=True)
 class EndpointOptions(Options):
-    endpoint: str | None = option(None, "An OpenAI-compatible server that runs --model.")
+    endpoint: str | None = option(None, "An OpenAI-compatible server that runs `model`.")
     endpoint_model: str | None = option(None, "Its name for the model, if it needs one.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.endpoint_model and not self.endpoint:
-            raise UsageError("--endpoint_model needs an --endpoint.")
+            raise UsageError("`endpoint_model` needs an `endpoint`.")
 
 
 def connect(values: Values, rules: Rules) -> Completions | None:
@@ -26,5 +26,5 @@ def connect(values: Values, rules: Rules) -> Completions | None:
         return None
     unused = [name for name in _OF_OUR_SAMPLER if values.get(name)]
     if unused := unused + ["top_p"] * (values["top_p"] < 1):
-        raise UsageError(f"Remove --{unused[0]}: with --endpoint, the server runs the model.")
+        raise UsageError(f"Remove `{unused[0]}`: with `endpoint`, the server runs the model.")
     return Completions(options.endpoint, rules.chat, options.endpoint_model, values["temperature"])
