@@ -30,20 +30,24 @@ def blamed(what: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_foreign(f.filename)]
-        where = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+        where = _place_in_users_code(error)
         raise Halt(f"{what} failed: {type(error).__name__}: {error}{where}") from error
 
 
-def _is_foreign(file: str) -> bool:
-    return not file.startswith(("<", _PACKAGE, os.path.dirname(os.__file__)))
+def _place_in_users_code(error: Exception) -> str:
+    """The outermost frame that is neither ours nor the standard library's, if there is one."""
+    not_users = ("<", _PACKAGE, os.path.dirname(os.__file__))
+    for frame in traceback.extract_tb(error.__traceback__):
+        if not frame.filename.startswith(not_users):
+            return f" ({frame.filename}, line {frame.lineno})"
+    return ""
 
 
 def import_extra(module: str, extra: str, user: str) -> ModuleType:
-    """Imports an optional package, or says how to install it for `user`, such as a flag."""
+    """Imports an optional package, or says how to install it for `user`, such as a setting."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"{user} needs the `{extra}` extra ({error}). In the checkout: pip install '.[{extra}]'"
+            f"{user} needs the {extra} extra ({error}). In the checkout: pip install '.[{extra}]'"
         ) from None

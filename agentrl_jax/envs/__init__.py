@@ -1,4 +1,4 @@
-"""Tools, environments and rewards, and the rules by which an episode is played. No JAX."""
+"""Tasks, environments and rewards. No JAX."""
 
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.builtin.gym import GymWorld

@@ -16,6 +16,17 @@ from agentrl_jax.tools.tool import Tool, as_tool
 
 # Each protocol, and the answer format that goes with it.
 PROTOCOLS = {"tags": "paper", "search_r1": "answer_tag", "json": "boxed"}
+_FUNCTIONS = (
+    "reward",
+    "same_answer",
+    "world",
+    "context",
+    "generate",
+    "demonstrate",
+    "annotate",
+    "hint",
+    "feedback",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +42,9 @@ class Move:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Environment:
-    """Tools, worlds, `same_answer` and `reward` may be async, and run many at once.
+    """What a policy can do, what it is told, and what it earns.
+
+    Tools, worlds, `same_answer` and `reward` may be async, and run many at once.
 
     Attributes:
       tools: typed functions with docstrings.
@@ -45,7 +58,7 @@ class Environment:
       world: makes a `World`, on which the policy acts through the tool `action`.
       fork: how a branch gets its world: by "copy", by "replay" of its actions after a seeded reset,
         or None if actions have side effects.
-      idle_reward: for each of `--max_turns` that is left when the policy stops acting early.
+      idle_reward: for each of `max_turns` that is left when the policy stops acting early.
       context: if set, every turn after the first starts afresh, with `context(task, episode)` in
         the place of the question.
       generate: makes the task with a given name, so that no data files are needed. A name starts
@@ -75,28 +88,21 @@ class Environment:
     feedback: Callable[[Task, Episode], str] | None = None
 
     def __post_init__(self) -> None:
-        choices = {"protocol": PROTOCOLS, "answer_format": (*ANSWER_FORMATS, None), "fork": FORKS}
-        for name, allowed in choices.items():
-            if (value := getattr(self, name)) not in allowed:
-                raise UsageError(f"An environment's {name} is {value!r}; use one of {[*allowed]}.")
-        for name in (
-            "reward",
-            "same_answer",
-            "world",
-            "context",
-            "generate",
-            "demonstrate",
-            "annotate",
-            "hint",
-            "feedback",
-        ):
-            if not ((value := getattr(self, name)) is None or callable(value)):
-                raise UsageError(f"An environment's {name} must be callable, not {value!r:.80}.")
+        _check_choice("protocol", self.protocol, list(PROTOCOLS))
+        _check_choice("answer_format", self.answer_format, [*ANSWER_FORMATS, None])
+        _check_choice("fork", self.fork, list(FORKS))
+        for name in _FUNCTIONS:
+            function = getattr(self, name)
+            if function is not None and not callable(function):
+                raise UsageError(f"An environment's {name} must be callable, not {function!r:.80}.")
         if not isinstance(self.tools, list | tuple):
             raise UsageError("An environment's tools must be a list.")
-        names = [tool.schema.name for tool in self._tools] + [ACTION] * bool(self.world)
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise UsageError(f"Two tools are called {twice!r}. Rename one.")
+        names = [tool.schema.name for tool in self._tools]
+        if self.world:
+            names.append(ACTION)
+        for name in names:
+            if names.count(name) > 1:
+                raise UsageError(f"Two tools are called {name!r}. Rename one.")
 
     @functools.cached_property
     def _tools(self) -> list[Tool]:
@@ -110,8 +116,15 @@ def tools_of(env: Environment) -> dict[str, Tool]:
 def refuse_side_effects(env: Environment) -> None:
     """A branch continues from a past turn, but what a side effect did since stays done."""
     culprits = [f"The tool {name}" for name, tool in tools_of(env).items() if tool.side_effects]
-    if culprits := culprits + ["The world"] * bool(env.world and not env.fork):
+    if env.world and not env.fork:
+        culprits.append("The world")
+    if culprits:
         raise UsageError(
             f"{culprits[0]} has side effects, so a tree cannot branch after it. "
-            "Use a chain method, such as --method=grpo, or set --rounds=0."
+            "Use a chain method, such as `method=grpo`, or set `rounds=0`."
         )
+
+
+def _check_choice(name: str, value: Any, allowed: list[Any]) -> None:
+    if value not in allowed:
+        raise UsageError(f"An environment's {name} is {value!r}; use one of {allowed}.")

@@ -52,31 +52,27 @@ class Judge:
         cache: str | os.PathLike | None = None,
         timeout: float = 60.0,
     ):
-        self._model, self._brief = model, _BRIEF.format(rubric=rubric or _RUBRIC)
+        self._model = model
+        self._brief = _BRIEF.format(rubric=rubric or _RUBRIC)
         self._endpoint = Endpoint(
             url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions",
-            "--judge_url",
+            "judge_url",
             key=os.environ.get(KEY_VARIABLE),
             timeout=timeout,
             per_minute=requests_per_minute,
         )
         self._asking = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        try:
-            if cache:
-                (cache := Path(cache).expanduser()).parent.mkdir(parents=True, exist_ok=True)
-            self._cache = sqlite3.connect(cache or ":memory:", check_same_thread=False)
-            self._cache.execute("CREATE TABLE IF NOT EXISTS scores (key PRIMARY KEY, score)")
-        except (OSError, sqlite3.Error) as error:
-            raise UsageError(f"Cannot use --judge_cache={cache}: {error}.") from None
+        self._cache = _open_cache(cache)
 
     async def __call__(self, task: Task, episode: Episode) -> float:
         body = self._request(task, episode)
         key = hashlib.sha256(json.dumps(body).encode()).hexdigest()
         with in_line():
             async with self._asking.setdefault(key, asyncio.Lock()):  # Equal episodes ask once.
-                known = self._cache.execute("SELECT score FROM scores WHERE key = ?", (key,))
-                if row := known.fetchone():
-                    return row[0]
+                query = self._cache.execute("SELECT score FROM scores WHERE key = ?", (key,))
+                known = query.fetchone()
+                if known:
+                    return known[0]
                 score = await self._endpoint.post(body, _read_score)
                 with self._cache:
                     self._cache.execute("REPLACE INTO scores VALUES (?, ?)", (key, score))
@@ -104,8 +100,21 @@ class Judge:
         return {"model": self._model, "messages": messages, "temperature": 0}
 
 
+def _open_cache(file: str | os.PathLike | None) -> sqlite3.Connection:
+    try:
+        if file:
+            file = Path(file).expanduser()
+            file.parent.mkdir(parents=True, exist_ok=True)
+        cache = sqlite3.connect(file or ":memory:", check_same_thread=False)
+        cache.execute("CREATE TABLE IF NOT EXISTS scores (key PRIMARY KEY, score)")
+    except (OSError, sqlite3.Error) as error:
+        raise UsageError(f"Cannot use `judge_cache={file}`: {error}.") from None
+    return cache
+
+
 def _read_score(reply: Any) -> float:
     text = reply["choices"][0]["message"]["content"]
-    if not (scores := _SCORE.findall(text)) or not 0 <= float(scores[-1]) <= 1:
+    scores = _SCORE.findall(text)
+    if not scores or not 0 <= float(scores[-1]) <= 1:
         raise ValueError(f"no score from 0 to 1 in {text[-80:]!r}")
     return float(scores[-1])

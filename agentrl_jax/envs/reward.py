@@ -49,9 +49,11 @@ def score_response(
     """
     if answer is None or (check_format and not has_format(response, tools)):
         return Score(-1.0, well_formed=False)
-    guess, golds = normalize(answer), [normalize(text) for text in gold]
-    em, f1 = float(guess in golds), max((_f1(guess, text) for text in golds), default=0.0)
-    return Score(em if f1 > 0 else 0.0, em, f1, answer)
+    guess = normalize(answer)
+    golds = [normalize(text) for text in gold]
+    em = 1.0 if guess in golds else 0.0
+    f1 = max((_f1(guess, text) for text in golds), default=0.0)
+    return Score(reward=em if f1 > 0 else 0.0, em=em, f1=f1, answer=answer)
 
 
 def has_format(response: str, tools: Sequence[str] = _PAPER_TOOLS) -> bool:
@@ -73,22 +75,35 @@ def normalize(text: str) -> str:
 
 def same_answer(answer: str, gold: str) -> bool:
     """Exact match for any task. Unlike `normalize`, it tells −5 from 5, and 3.5 from 35."""
-    answer, gold = (unicodedata.normalize("NFKC", text).casefold() for text in (answer, gold))
-    if None not in (numbers := [_number(answer), _number(gold)]):
-        return numbers[0] == numbers[1]
-    words = [
-        _ARTICLES.sub(" ", bare := _without_punctuation(t)).split() or bare.split()
-        for t in (answer, gold)
-    ]
-    return words[0] == words[1] if all(words) else answer.strip() == gold.strip()
+    answer = unicodedata.normalize("NFKC", answer).casefold()
+    gold = unicodedata.normalize("NFKC", gold).casefold()
+    if _number(answer) is not None and _number(gold) is not None:
+        return _number(answer) == _number(gold)
+    answer_words = _words(answer)
+    gold_words = _words(gold)
+    if answer_words and gold_words:
+        return answer_words == gold_words
+    return answer.strip() == gold.strip()
+
+
+def _words(text: str) -> list[str]:
+    """Without articles, unless there is nothing else."""
+    bare = _without_punctuation(text)
+    return _ARTICLES.sub(" ", bare).split() or bare.split()
 
 
 def _without_punctuation(text: str) -> str:
     """What may be part of a number or formula stays."""
     text = text.strip().replace("−", "-")
-    kept = {at for match in _MEANINGFUL.finditer(text) for at in range(*match.span())}
-    marks = (unicodedata.category(c)[0] == "P" and at not in kept for at, c in enumerate(text))
-    return "".join(c for c, is_mark in zip(text, marks, strict=True) if not is_mark)
+    meaningful: set[int] = set()
+    for match in _MEANINGFUL.finditer(text):
+        meaningful.update(range(match.start(), match.end()))
+    kept = []
+    for position, character in enumerate(text):
+        is_punctuation = unicodedata.category(character).startswith("P")
+        if position in meaningful or not is_punctuation:
+            kept.append(character)
+    return "".join(kept)
 
 
 def _number(text: str) -> decimal.Decimal | None:
@@ -97,18 +112,21 @@ def _number(text: str) -> decimal.Decimal | None:
 
 
 def _calls_are_answered(response: str, tag: str) -> bool:
-    at = 0
-    while (call := response.find(f"<{tag}>", at)) >= 0:
-        closing, result = response.find(f"</{tag}>", call), response.find("<result>", call)
-        at = response.find("</result>", max(result, 0))
-        if not 0 <= closing < result < at:
+    call = response.find(f"<{tag}>")
+    while call >= 0:
+        call_end = response.find(f"</{tag}>", call)
+        result = response.find("<result>", call)
+        result_end = response.find("</result>", max(result, 0))
+        if not 0 <= call_end < result < result_end:
             return False
+        call = response.find(f"<{tag}>", result_end)
     return True
 
 
 def _f1(guess: str, gold: str) -> float:
-    if guess != gold and {guess, gold} & _VERDICTS:
+    if guess != gold and (guess in _VERDICTS or gold in _VERDICTS):
         return 0.0
-    guessed, wanted = collections.Counter(guess.split()), collections.Counter(gold.split())
+    guessed = collections.Counter(guess.split())
+    wanted = collections.Counter(gold.split())
     shared = (guessed & wanted).total()
     return 2 * shared / (guessed.total() + wanted.total()) if shared else 0.0

@@ -15,6 +15,8 @@ from agentrl_jax.envs.reward import Score, score_response
 from agentrl_jax.envs.worlds import Step
 from agentrl_jax.tools.waiting import resolve
 
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
 
 def score_answer(
     env: Environment, task: Task, episode: Episode, response: str, *, check_format: bool
@@ -26,7 +28,8 @@ def score_answer(
     if not task.answers:
         return dataclasses.replace(score, em=math.nan, f1=math.nan)
     if env.same_answer and score.well_formed:
-        em = float(any(resolve(env.same_answer(score.answer, gold)) for gold in task.answers))
+        is_right = any(resolve(env.same_answer(score.answer, gold)) for gold in task.answers)
+        em = 1.0 if is_right else 0.0
         return dataclasses.replace(score, reward=em, em=em, f1=max(score.f1, em))
     return score
 
@@ -36,10 +39,10 @@ def score_world(env: Environment, episode: Episode, last: Step, max_turns: int) 
     if episode.end == End.TOOL_FAILURE:
         raise ValueError("the episode was cut short by a failure")
     played_out = last.done or episode.end == End.OUT_OF_TURNS
-    reward = (
-        sum(episode.turn_rewards) + (not played_out) * (max_turns - episode.calls) * env.idle_reward
-    )
-    return Score(reward, float(last.solved), float(last.solved), well_formed=played_out)
+    idle_turns = 0 if played_out else max_turns - episode.calls
+    reward = sum(episode.turn_rewards) + idle_turns * env.idle_reward
+    solved = 1.0 if last.solved else 0.0
+    return Score(reward=reward, em=solved, f1=solved, well_formed=played_out)
 
 
 def with_reward(score: Score, env: Environment, task: Task, episode: Episode) -> Score:
@@ -56,6 +59,6 @@ def with_reward(score: Score, env: Environment, task: Task, episode: Episode) ->
 
 def _finite(value: Any, what: str) -> float:
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_number or not abs(float(value)) <= float(np.finfo(np.float32).max):
+    if not is_number or not abs(float(value)) <= _LARGEST_REWARD:
         raise ValueError(f"{what} is {value!r:.60}, and no finite number")
     return float(value)

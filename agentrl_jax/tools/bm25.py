@@ -9,7 +9,8 @@ import numpy as np
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import Document
 
-K1, B = 1.5, 0.75
+K1 = 1.5
+B = 0.75
 Hits = list[tuple[int, float]]  # Pages' numbers and scores, best first.
 
 
@@ -20,8 +21,10 @@ class Bm25:
         import bm25s
 
         logging.getLogger("bm25s").setLevel(logging.WARNING)
-        self._documents, self._index = documents, bm25s.BM25(k1=K1, b=B)
-        if not any(words := page_words(documents)):
+        self._documents = documents
+        self._index = bm25s.BM25(k1=K1, b=B)
+        words = page_words(documents)
+        if not any(words):
             raise no_words()
         self._index.index(words, show_progress=False)
 
@@ -36,19 +39,21 @@ def page_words(pages: Sequence[Document]) -> list[list[str]]:
 
 def best(index: Any, query: str, count: int) -> Hits:
     """Up to `count` pages that share a word with `query`. Ties go by the corpus's order."""
-    if not (words := [word for word in _words([query])[0] if word in index.vocab_dict]):
+    words = [word for word in _words([query])[0] if word in index.vocab_dict]
+    if not words:
         return []
     scores = index.get_scores(words)
     hits = np.flatnonzero(scores > 0)
     if len(hits) > count:
-        found = scores[hits]
-        hits = hits[found >= np.partition(found, -count)[-count]]
-    hits = hits[np.argsort(-scores[hits], kind="stable")[:count]]
+        lowest_kept = np.partition(scores[hits], -count)[-count]
+        hits = hits[scores[hits] >= lowest_kept]
+    order = np.argsort(-scores[hits], kind="stable")
+    hits = hits[order[:count]]
     return list(zip(hits.tolist(), scores[hits].tolist(), strict=True))
 
 
 def no_words() -> UsageError:
-    return UsageError("--corpus holds no words to search for.")
+    return UsageError("`corpus` holds no words to search for.")
 
 
 def _words(texts: list[str]) -> list[list[str]]:

@@ -5,6 +5,7 @@ replaced; a coroutine is also cancelled. Workers are daemons, unlike those of `c
 so the process can still exit.
 """
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -59,14 +60,21 @@ class _Call:
     deadline: Deadline = dataclasses.field(default_factory=Deadline)
     memo: Memo | None = None  # Set if its outcome goes there.
 
+    @property
+    def job(self) -> Job:
+        return self.group.jobs[self.index]
+
 
 class Executor:
     """Use from one thread, as a context manager. A job's time counts from when it starts."""
 
     def __init__(self, *, workers: int, timeout: float):
         self.pending = 0  # Groups submitted and not yet collected.
-        self._most_workers, self._timeout = workers, timeout
-        self._workers = self._open_calls = self._warnings = 0
+        self._most_workers = workers
+        self._timeout = timeout
+        self._workers = 0
+        self._open_calls = 0
+        self._warnings = 0
         self._todo: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[tuple[_Call, Outcome]] = queue.SimpleQueue()
         self._running: set[_Call] = set()
@@ -94,16 +102,7 @@ class Executor:
         self.pending += 1
         self._open_calls += len(jobs)
         for index, job in enumerate(jobs):
-            call = _Call(group, index)
-            if memo is None or job.key is None:
-                self._todo.put(call)
-            elif job.key not in memo:
-                call.memo, memo[job.key] = memo, []
-                self._todo.put(call)
-            elif isinstance(known := memo[job.key], list):
-                known.append(call)
-            else:
-                self._done.put((call, known))
+            self._start(_Call(group, index), job.key, memo)
         self._hire()
 
     def collect(self, *, wait: bool) -> list[tuple[Any, list[Outcome]]]:
@@ -114,44 +113,69 @@ class Executor:
         """
         finished: list[tuple[Any, list[Outcome]]] = []
         while self.pending:
-            try:
-                call, outcome = self._done.get_nowait()
-            except queue.Empty:
-                patience = self._abandon_late_calls()
-                try:
-                    call, outcome = self._done.get(wait and not finished, patience)
-                except queue.Empty:
-                    if wait and not finished:
-                        continue
-                    break
-            if isinstance(outcome.value, Halt):
-                raise outcome.value
+            ended = self._next_ended(wait=wait and not finished)
+            if ended is None:
+                break
+            call, outcome = ended
+            self._record(call, outcome)
             group = call.group
-            group.outcomes[call.index] = outcome
-            self._open_calls -= 1
-            self._pass_on(call, outcome)
-            if outcome.error and self._warnings < _MOST_WARNINGS:
-                self._warnings += 1
-                _log.warning("%s failed: %s", group.jobs[call.index].name, outcome.error)
             if len(group.outcomes) == len(group.jobs):
                 self.pending -= 1
-                finished.append((group.tag, [group.outcomes[i] for i in range(len(group.jobs))]))
+                outcomes = [group.outcomes[index] for index in range(len(group.jobs))]
+                finished.append((group.tag, outcomes))
         return finished
+
+    def _start(self, call: _Call, key: Hashable | None, memo: Memo | None) -> None:
+        """Queues the call, unless another has computed its value or is computing it."""
+        if memo is None or key is None:
+            self._todo.put(call)
+            return
+        known = memo.get(key)
+        if known is None:
+            call.memo = memo
+            memo[key] = []
+            self._todo.put(call)
+        elif isinstance(known, list):
+            known.append(call)
+        else:
+            self._done.put((call, known))
+
+    def _next_ended(self, *, wait: bool) -> tuple[_Call, Outcome] | None:
+        """A call that has returned or was given up. Without `wait`, there may be none."""
+        with contextlib.suppress(queue.Empty):
+            return self._done.get_nowait()
+        while True:
+            patience = self._abandon_late_calls()
+            try:
+                return self._done.get(block=wait, timeout=patience)
+            except queue.Empty:
+                if not wait:
+                    return None
+
+    def _record(self, call: _Call, outcome: Outcome) -> None:
+        if isinstance(outcome.value, Halt):
+            raise outcome.value
+        call.group.outcomes[call.index] = outcome
+        self._open_calls -= 1
+        self._pass_on(call, outcome)
+        if outcome.error and self._warnings < _MOST_WARNINGS:
+            self._warnings += 1
+            _log.warning("%s failed: %s", call.job.name, outcome.error)
 
     def _pass_on(self, call: _Call, outcome: Outcome) -> None:
         """Gives a value to the calls that wait for it. After a failure, each tries for itself."""
         if call.memo is None:
             return
-        key = call.group.jobs[call.index].key
-        followers, reused = call.memo.pop(key), outcome._replace(reused=True)
+        followers = call.memo.pop(call.job.key)
         assert isinstance(followers, list)
-        for follower in followers:
-            if outcome.error:
+        if outcome.error:
+            for follower in followers:
                 self._todo.put(follower)
-            else:
-                self._done.put((follower, reused))
-        if not outcome.error:
-            call.memo[key] = reused
+            return
+        reused = outcome._replace(reused=True)
+        call.memo[call.job.key] = reused
+        for follower in followers:
+            self._done.put((follower, reused))
 
     def _hire(self) -> None:
         while self._workers < min(self._open_calls, self._most_workers):
@@ -171,19 +195,28 @@ class Executor:
         return min((left[call] for call in left.keys() - late), default=self._timeout)
 
     def _work(self) -> None:
-        while (call := self._todo.get()) and not self._closed:
+        while True:
+            call = self._todo.get()
+            if call is None or self._closed:
+                return
             with self._lock:
                 call.deadline.at = time.monotonic() + self._timeout
                 self._running.add(call)
             DEADLINE.set(call.deadline)
-            try:
-                outcome = Outcome(call.group.jobs[call.index].function())
-            except Halt as halt:
-                outcome = Outcome(halt)
-            except BaseException as error:  # Even `sys.exit` in a tool fails only that call.
-                outcome = Outcome(error=f"{type(error).__name__}: {error}"[:200])
+            outcome = _run(call.job)
             with self._lock:
-                if call not in self._running:
+                if call not in self._running:  # It was abandoned, and this worker replaced.
                     return
                 self._running.remove(call)
-            self._done.put((call, outcome if call.deadline.seconds_left() > 0 else self._late))
+            if call.deadline.seconds_left() <= 0:
+                outcome = self._late
+            self._done.put((call, outcome))
+
+
+def _run(job: Job) -> Outcome:
+    try:
+        return Outcome(value=job.function())
+    except Halt as halt:
+        return Outcome(value=halt)  # For the thread that collects to raise.
+    except BaseException as error:  # Even `sys.exit` in a tool fails only that call.
+        return Outcome(error=f"{type(error).__name__}: {error}"[:200])

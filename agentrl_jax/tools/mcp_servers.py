@@ -25,13 +25,13 @@ def mcp_tools(servers: str, *, read_only: bool = False) -> list[Tool]:
       servers: a URL, a command line, or a JSON file that lists either under "mcpServers".
       read_only: take no tool to have side effects. Otherwise, only those that say so have none.
     """
-    import_extra("mcp", "mcp", "--mcp")
+    import_extra("mcp", "mcp", "`mcp`")
     tools = []
     for name, settings in _settings(servers).items():
         server = _Server(name, settings)
         tools += [server.as_tool(listed, read_only) for listed in resolve(server.open())]
     if not tools:
-        raise UsageError(f"--mcp={servers} offers no tools.")
+        raise UsageError(f"`mcp={servers}` offers no tools.")
     return tools
 
 
@@ -44,19 +44,22 @@ def _settings(servers: str) -> Mapping[str, Mapping[str, Any]]:
         command, *arguments = shlex.split(servers)
         return {servers: {"command": command, "args": arguments}}
     except (KeyError, OSError, TypeError, ValueError) as error:
-        raise UsageError(f"Cannot read --mcp={servers}: {error!r}") from None
+        raise UsageError(f"Cannot read `mcp={servers}`: {error!r}") from None
 
 
 class _Server:
     def __init__(self, name: str, settings: Mapping[str, Any]):
-        self._name, self._settings, self._closing = name, settings, asyncio.Event()
+        self._name = name
+        self._settings = settings
+        self._closing = asyncio.Event()
 
     async def open(self) -> list[Any]:
         listed = asyncio.get_running_loop().create_future()
         self._held = asyncio.create_task(self._hold(listed))
         atexit.register(lambda: resolve(self._close()))
-        done = asyncio.FIRST_COMPLETED
-        await asyncio.wait([listed, self._held], timeout=_SECONDS_TO_CONNECT, return_when=done)
+        await asyncio.wait(
+            [listed, self._held], timeout=_SECONDS_TO_CONNECT, return_when=asyncio.FIRST_COMPLETED
+        )
         if listed.done():
             return listed.result()
         error = self._held.exception() if self._held.done() else TimeoutError("no answer")
@@ -67,33 +70,36 @@ class _Server:
 
     def as_tool(self, listed: Any, read_only: bool) -> Tool:
         import jsonschema
-        import mcp
 
         validator = jsonschema.validators.validator_for(listed.input_schema)(listed.input_schema)
 
         def check(arguments: Arguments) -> Arguments:
-            if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+            error = jsonschema.exceptions.best_match(validator.iter_errors(arguments))
+            if error:
                 raise ValueError(error.message)
             return arguments
 
         async def call(_: Task, arguments: Arguments) -> str:
-            try:
-                result = await self._client.call_tool(listed.name, dict(arguments))
-            except Exception as error:
-                closed = (
-                    isinstance(error, mcp.MCPError) and error.code == mcp.types.CONNECTION_CLOSED
-                )
-                if closed or self._held.done():
-                    raise Halt(f"The MCP server {self._name!r} is gone: {error}") from error
-                raise
-            parts = [getattr(block, "text", f"[{block.type}]") for block in result.content]
-            if result.is_error:
-                raise RuntimeError("\n".join(parts))
-            return "\n".join(parts) or json.dumps(result.structured_content, ensure_ascii=False)
+            return await self._call(listed.name, arguments)
 
         schema = ToolSchema(listed.name, listed.description or "", listed.input_schema)
-        reads = read_only or (listed.annotations and listed.annotations.read_only_hint)
-        return Tool(schema, call, check, side_effects=not reads)
+        only_reads = read_only or (listed.annotations and listed.annotations.read_only_hint)
+        return Tool(schema=schema, function=call, check=check, side_effects=not only_reads)
+
+    async def _call(self, tool_name: str, arguments: Arguments) -> str:
+        import mcp
+
+        try:
+            result = await self._client.call_tool(tool_name, dict(arguments))
+        except Exception as error:
+            closed = isinstance(error, mcp.MCPError) and error.code == mcp.types.CONNECTION_CLOSED
+            if closed or self._held.done():
+                raise Halt(f"The MCP server {self._name!r} is gone: {error}") from error
+            raise
+        text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
+        if result.is_error:
+            raise RuntimeError(text)
+        return text or json.dumps(result.structured_content, ensure_ascii=False)
 
     async def _hold(self, listed: asyncio.Future) -> None:
         """One task must enter and leave the client's context."""
@@ -110,9 +116,11 @@ class _Server:
             else:
                 target = mcp.StdioServerParameters(**self._settings)
             self._client = await stack.enter_async_context(mcp.Client(target))
-            tools = (page := await self._client.list_tools()).tools
+            page = await self._client.list_tools()
+            tools = list(page.tools)
             while page.next_cursor:
-                tools += (page := await self._client.list_tools(cursor=page.next_cursor)).tools
+                page = await self._client.list_tools(cursor=page.next_cursor)
+                tools += page.tools
             listed.set_result(tools)
             await self._closing.wait()
 

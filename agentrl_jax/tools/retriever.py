@@ -15,8 +15,10 @@ from agentrl_jax.tools.endpoint import Endpoint, RequestFailed
 from agentrl_jax.tools.waiting import in_line, resolve
 
 _log = logging.getLogger(__name__)
-_MOST_QUERIES, _LONGEST_QUERY = 256, 2000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0  # In seconds.
+_MOST_QUERIES = 256
+_LONGEST_QUERY = 2000
+_FIRST_PAUSE = 0.25  # In seconds.
+_LONGEST_PAUSE = 15.0
 Pages = list[Document]
 
 
@@ -38,9 +40,11 @@ class Retriever:
         self, url: str, count: int, trials: Sequence[str], timeout: float, patience: float
     ):
         url = url.rstrip("/").removesuffix("/retrieve") + "/retrieve"
-        self._endpoint = Endpoint(url, "--retriever_url", timeout=timeout, attempts=1)
-        self._count, self._patience = count, patience
-        self._timeout, self._size = timeout, _MOST_QUERIES
+        self._endpoint = Endpoint(url, "retriever_url", timeout=timeout, attempts=1)
+        self._count = count
+        self._patience = patience
+        self._timeout = timeout
+        self._request_size = _MOST_QUERIES
         self._batcher = Batcher[str, Pages](self._outlast, _MOST_QUERIES)
         try:
             found = resolve(self._ask(trials))
@@ -56,23 +60,33 @@ class Retriever:
 
     async def _outlast(self, queries: list[str]) -> Sequence[Pages | Exception]:
         """Requests shrink while they fail, so that a slow server is not buried, and then grow."""
-        results, last_answer, pause = list[Pages | Exception](), time.monotonic(), _FIRST_PAUSE
-        while part := queries[len(results) :][: self._size]:
+        results: list[Pages | Exception] = []
+        last_answer = time.monotonic()
+        pause = _FIRST_PAUSE
+        while len(results) < len(queries):
+            part = queries[len(results) : len(results) + self._request_size]
             began = time.monotonic()
             try:
                 results += await self._answer(part)
             except RequestFailed as error:
-                self._size, name = max(len(part) // 2, 1), self._endpoint.name
+                self._request_size = max(len(part) // 2, 1)
                 if len(part) == 1:
-                    if (waited := time.monotonic() - last_answer) >= self._patience:
-                        raise Halt(f"{name} has failed for {waited:.0f} s: {error}.") from None
-                    _log.warning("Waiting for %s: %s.", name, error)
-                    await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-            else:
-                last_answer, pause = time.monotonic(), _FIRST_PAUSE
-                if len(part) == self._size and last_answer - began < self._timeout / 4:
-                    self._size = min(2 * self._size, _MOST_QUERIES)
+                    self._report_outage(error, seconds=time.monotonic() - last_answer)
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    await asyncio.sleep(pause)
+                continue
+            last_answer = time.monotonic()
+            pause = _FIRST_PAUSE
+            was_quick = last_answer - began < self._timeout / 4
+            if was_quick and len(part) == self._request_size:
+                self._request_size = min(2 * self._request_size, _MOST_QUERIES)
         return results
+
+    def _report_outage(self, error: RequestFailed, *, seconds: float) -> None:
+        name = self._endpoint.name
+        if seconds >= self._patience:
+            raise Halt(f"{name} has failed for {seconds:.0f} s: {error}.") from None
+        _log.warning("Waiting for %s: %s.", name, error)
 
     async def _answer(self, queries: list[str]) -> list[Pages | Exception]:
         """A single query that the server cannot take, though it is well, gets the error."""
@@ -88,8 +102,9 @@ class Retriever:
                 await self._ask([self._trial], must_find=True)
                 return [error]
         if not any(found):  # Again, beside the trial, so that one state of the server answers both.
-            *found, _ = await self._ask([*queries, self._trial], must_find=True)
-        return [*found]
+            with_trial = await self._ask([*queries, self._trial], must_find=True)
+            found = with_trial[:-1]
+        return list(found)
 
     async def _ask(self, queries: Sequence[str], must_find: bool = False) -> list[Pages]:
         texts = [query[:_LONGEST_QUERY].encode(errors="replace").decode() for query in queries]
@@ -98,11 +113,17 @@ class Retriever:
 
 
 def _read(queries: int, must_find: bool, reply: Any) -> list[Pages]:
-    if not isinstance(rows := reply["result"], list) or len(rows) != queries:
+    """Each query's pages. With `must_find`, the last query must have some."""
+    rows = reply["result"]
+    if not isinstance(rows, list) or len(rows) != queries:
         raise ValueError(f"{rows!r:.60} is no list of {queries} results")
     if not all(isinstance(row, list) for row in rows):
         raise ValueError("a result is no list")
     if must_find and not rows[-1]:
         raise ValueError("no pages for a query that found some before")
-    records = ([as_record(hit.get("document", hit), "", "a hit") for hit in row] for row in rows)
-    return [[parse_documents(record)[0] for record in row] for row in records]
+    return [[_page(hit) for hit in row] for row in rows]
+
+
+def _page(hit: Any) -> Document:
+    record = as_record(hit.get("document", hit), source="", place="a hit")
+    return parse_documents(record)[0]

@@ -3,34 +3,22 @@
 import asyncio
 import contextlib
 import dataclasses
-import errno
 import os
-import platform
 import shutil
 import signal
-import struct
 import sys
 import tempfile
 from collections.abc import AsyncIterator
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, option
+from agentrl_jax.tools import seccomp
 from agentrl_jax.tools.waiting import in_line, resolve
 
 LONGEST_OUTPUT = 2**16  # In bytes.
 _SCRATCH_BYTES = 2**26
 _SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom")
-# Per architecture, its audit number and the calls that make processes, threads, sockets, namespaces
-# and memory outside the address space: clone, clone3, socket, socketpair, io_uring_setup, unshare,
-# memfd_create, memfd_secret, shmget, semget, msgget, the three for keys, and maybe fork and vfork.
-_DENIED = {
-    "x86_64": (
-        0xC000003E,
-        (56, 435, 41, 53, 425, 272, 319, 447, 29, 64, 68, 248, 249, 250, 57, 58),
-    ),
-    "aarch64": (0xC00000B7, (220, 435, 198, 199, 425, 97, 279, 447, 194, 190, 186, 217, 218, 219)),
-}
 _PRELUDE = """\
 import resource as r
 for limit, most in (r.RLIMIT_AS, {memory}), (r.RLIMIT_FSIZE, {scratch}), (r.RLIMIT_NOFILE, 256), (
@@ -66,52 +54,41 @@ class Sandbox:
     """Making one proves that it works here. Use it on the loop of `waiting.resolve`."""
 
     def __init__(self, options: SandboxOptions):
-        self.options, self._places = options, asyncio.Semaphore(os.cpu_count() or 1)
+        self.options = options
+        self._places = asyncio.Semaphore(os.cpu_count() or 1)
         self._libraries = [path for path in sys.path if path.endswith("-packages")]
         self._bwrap = None if options.unsafe_code else shutil.which("bwrap")
-        if not (options.unsafe_code or (self._bwrap and platform.machine() in _DENIED)):
-            problem = "bubblewrap is not installed, or this is not Linux on x86-64 or Arm"
-        elif (output := resolve(self.run("6 * 7", timeout=60))) != "42":
-            problem = f"a trial failed: {output:.200}"
-        else:
-            return
-        raise UsageError(
-            f"Cannot isolate model-written code: {problem}. Install bubblewrap 0.7 or later and "
-            "allow user namespaces, or pass --unsafe_code to run it with your files and network."
-        )
+        problem = self._problem()
+        if problem:
+            raise UsageError(
+                f"Cannot isolate model-written code: {problem}. Install bubblewrap 0.7 or later and "
+                "allow user namespaces, or pass `unsafe_code` to run it with your files and network."
+            )
 
     async def run(self, code: str, timeout: float | None = None) -> str:
-        """What the code printed, and then which limit stopped it, if one did."""
-        timeout, output, note = timeout or self.options.code_timeout, b"", ""
+        """Which limit stopped the code, if one did, and then what it printed."""
+        timeout = timeout or self.options.code_timeout
+        output = bytearray()
         with in_line():
             async with self._places, self.started(_NOTEBOOK) as process:
-                assert process.stdin and process.stdout
                 try:
                     async with asyncio.timeout(timeout):
-                        process.stdin.write(code.encode(errors="replace"))
-                        process.stdin.close()
-                        while len(output) <= LONGEST_OUTPUT and (
-                            part := await process.stdout.read(LONGEST_OUTPUT)
-                        ):
-                            output += part
-                        if len(output) > LONGEST_OUTPUT:
-                            note = "Stopped: too much output."
-                        elif status := await process.wait():
-                            note = f"Exited with status {status}."
+                        note = await _communicate(process, code, output)
                 except TimeoutError:
                     note = f"Stopped after {timeout:g} s."
         text = output[:LONGEST_OUTPUT].decode(errors="replace").strip()
-        return "\n".join(filter(None, (note, text))) or "No output. Print what you need."
+        return "\n".join(part for part in (note, text) if part) or "No output. Print what you need."
 
     @contextlib.asynccontextmanager
     async def started(self, program: str) -> AsyncIterator[asyncio.subprocess.Process]:
         """A process that runs `program` within the limits. Leaving the context kills it."""
-        memory, isolated = self.options.code_memory_mib << 20, bool(self._bwrap)
+        memory = self.options.code_memory_mib << 20
+        isolated = self._bwrap is not None
         prelude = _PRELUDE.format(memory=memory, scratch=_SCRATCH_BYTES, isolated=isolated)
         command = [sys.executable, "-B", "-P", "-s", "-u", "-X", "utf8", "-c", prelude + program]
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as rules:
             if self._bwrap:
-                rules.write(_seccomp_filter())
+                rules.write(seccomp.program())
                 rules.seek(0)
                 command = [self._bwrap, *self._isolation(rules.fileno()), *command]
             process = await asyncio.create_subprocess_exec(
@@ -133,31 +110,41 @@ class Sandbox:
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
-                process._transport.close()  # type: ignore[attr-defined]  # Or `wait` needs the output read.
+                # Otherwise, waiting for it needs its output to be read.
+                process._transport.close()  # type: ignore[attr-defined]
                 await process.wait()
 
+    def _problem(self) -> str | None:
+        can_isolate = self._bwrap is not None and seccomp.is_available()
+        if not can_isolate and not self.options.unsafe_code:
+            return "bubblewrap is not installed, or this is not Linux on x86-64 or Arm"
+        output = resolve(self.run("6 * 7", timeout=60))
+        return None if output == "42" else f"a trial failed: {output:.200}"
+
     def _isolation(self, seccomp_file: int) -> list[str]:
-        visible = dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix, *self._libraries])
-        return [
-            *("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
-            *("--size", str(_SCRATCH_BYTES), "--tmpfs", "/scratch", "--chdir", "/scratch"),
-            *(word for path in visible for word in ("--ro-bind-try", path, path)),
-            *(word for path in _DEVICES for word in ("--dev-bind", path, path)),
-            *("--remount-ro", "/", "--seccomp", str(seccomp_file)),
-        ]
+        """The arguments of bubblewrap."""
+        arguments = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+        arguments += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/scratch", "--chdir", "/scratch"]
+        for path in dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix, *self._libraries]):
+            arguments += ["--ro-bind-try", path, path]
+        for path in _DEVICES:
+            arguments += ["--dev-bind", path, path]
+        arguments += ["--remount-ro", "/", "--seccomp", str(seccomp_file)]
+        return arguments
 
 
-def _seccomp_filter() -> bytes:
-    """Classic BPF that fails the calls of `_DENIED`, and all calls of another architecture."""
-    architecture, calls = _DENIED[platform.machine()]
-    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
-    program = [
-        (load, 0, 0, 4),
-        (if_equal, 0, len(calls) + 3, architecture),
-        (load, 0, 0, 0),
-        (if_at_least, len(calls) + 1, 0, 1 << 30),  # The x32 calls.
-        *((if_equal, len(calls) - i, 0, number) for i, number in enumerate(calls)),
-        (answer, 0, 0, 0x7FFF0000),
-        (answer, 0, 0, 0x00050000 | errno.EPERM),
-    ]
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+async def _communicate(process: asyncio.subprocess.Process, code: str, output: bytearray) -> str:
+    """Sends the code, and says how it ended, unless it ended well.
+
+    What it prints is added to `output`, which so outlasts a timeout.
+    """
+    assert process.stdin and process.stdout
+    process.stdin.write(code.encode(errors="replace"))
+    process.stdin.close()
+    while len(output) <= LONGEST_OUTPUT:
+        part = await process.stdout.read(LONGEST_OUTPUT)
+        if not part:
+            status = await process.wait()
+            return "" if status == 0 else f"Exited with status {status}."
+        output.extend(part)
+    return "Stopped: too much output."

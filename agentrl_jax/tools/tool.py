@@ -52,14 +52,17 @@ class Tool:
 
     def run(self, task: Task, arguments: Arguments) -> str:
         if self.side_effects:
-            return _as_text(resolve(self.function(task, arguments))) or "Done."
-        for attempts_left in reversed(range(_ATTEMPTS)):
+            return self._call(task, arguments) or "Done."
+        for _ in range(_ATTEMPTS - 1):
             try:
-                return _as_text(resolve(self.function(task, arguments))) or "No result."
+                return self._call(task, arguments) or "No result."
             except Exception as error:
-                if not attempts_left or is_late() or isinstance(error, Halt):
+                if is_late() or isinstance(error, Halt):
                     raise
-        raise AssertionError
+        return self._call(task, arguments) or "No result."
+
+    def _call(self, task: Task, arguments: Arguments) -> str:
+        return _as_text(resolve(self.function(task, arguments)))
 
 
 def as_tool(function: Callable[..., Any] | Tool) -> Tool:
@@ -70,7 +73,8 @@ def as_tool(function: Callable[..., Any] | Tool) -> Tool:
         return function
     if not inspect.isroutine(function):
         raise UsageError(f"A tool must be a function or a method, not {function!r:.80}.")
-    name, docstring = function.__name__, docstring_parser.parse(inspect.getdoc(function) or "")
+    name = function.__name__
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     if not docstring.description:
         raise UsageError(f"The tool {name} needs a docstring, which tells the model what it does.")
     notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
@@ -78,10 +82,12 @@ def as_tool(function: Callable[..., Any] | Tool) -> Tool:
     takes_task = "task" in inspect.signature(function).parameters
 
     def call(task: Task, arguments: Arguments) -> Any:
-        return function(**arguments, **({"task": task} if takes_task else {}))
+        if takes_task:
+            return function(**arguments, task=task)
+        return function(**arguments)
 
     schema = ToolSchema(name, " ".join(docstring.description.split()), parameters)
-    return Tool(schema, call, check, **getattr(function, "tool_options", {}))
+    return Tool(schema=schema, function=call, check=check, **getattr(function, "tool_options", {}))
 
 
 def _parameters(
@@ -96,21 +102,8 @@ def _parameters(
             return False
 
     try:
-        hints, fields = typing.get_type_hints(function, include_extras=True), dict[str, Any]()
-        for name, parameter in inspect.signature(function).parameters.items():
-            if name == "task" and hints.get(name, Task) is not Task:
-                raise TypeError("`task` is reserved for the Task; rename it")
-            if name == "task":
-                continue
-            named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            if name not in hints or not named:
-                raise TypeError(f"`{parameter}` must be a named parameter with a type")
-            field: Any = hints[name]
-            if note := notes.get(name):
-                field = Annotated[field, pydantic.Field(description=note)]
-            fields[name] = field if parameter.default is parameter.empty else NotRequired[field]
         config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-        arguments = TypedDict("Arguments", fields)  # type: ignore[misc]
+        arguments = TypedDict("Arguments", _fields(function, notes))  # type: ignore[misc]
         adapter = pydantic.TypeAdapter(pydantic.with_config(config)(arguments))
         schema = adapter.json_schema(schema_generator=Untitled)
     except (NameError, TypeError, pydantic.PydanticUserError) as error:
@@ -121,13 +114,45 @@ def _parameters(
         try:
             return adapter.validate_python(given)
         except pydantic.ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            faults = [_fault(detail) for detail in error.errors()]
             raise ValueError("; ".join(faults)) from None
 
-    return {k: v for k, v in schema.items() if k not in ("title", "additionalProperties")}, check
+    schema.pop("title", None)
+    schema.pop("additionalProperties", None)
+    return schema, check
+
+
+def _fields(function: Callable[..., Any], notes: Mapping[str, str | None]) -> dict[str, Any]:
+    """The type of each parameter that the policy fills in, with its note."""
+    import pydantic
+
+    hints = typing.get_type_hints(function, include_extras=True)
+    fields = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name == "task":
+            if hints.get(name, Task) is not Task:
+                raise TypeError("`task` is reserved for the Task; rename it")
+            continue
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if name not in hints or not is_named:
+            raise TypeError(f"{str(parameter)!r} must be a named parameter with a type")
+        field: Any = hints[name]
+        if notes.get(name):
+            field = Annotated[field, pydantic.Field(description=notes[name])]
+        if parameter.default is not parameter.empty:
+            field = NotRequired[field]
+        fields[name] = field
+    return fields
+
+
+def _fault(detail: Mapping[str, Any]) -> str:
+    place = ".".join(str(part) for part in detail["loc"])
+    return f"{place}: {detail['msg']}"
 
 
 def _as_text(result: Any) -> str:
     if isinstance(result, dict | list | tuple):
         return json.dumps(result, ensure_ascii=False, default=str)
-    return "" if result is None or not str(result).strip() else str(result)
+    if result is None or not str(result).strip():
+        return ""
+    return str(result)

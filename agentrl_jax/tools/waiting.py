@@ -20,14 +20,20 @@ _STARTING = threading.Lock()
 
 @dataclasses.dataclass
 class Deadline:
-    """A time on the monotonic clock, which stands still while the job waits in `lines` lines."""
+    """A time on the monotonic clock, which stands still while the job waits `in_line`.
+
+    Attributes:
+      lines: how many lines it is waiting in.
+      stopped_at: when it joined the first of them.
+    """
 
     at: float = math.inf
     lines: int = 0
     stopped_at: float = 0.0
 
     def seconds_left(self) -> float:
-        return self.at - (self.stopped_at if self.lines else time.monotonic())
+        now = self.stopped_at if self.lines > 0 else time.monotonic()
+        return self.at - now
 
 
 DEADLINE = contextvars.ContextVar[Deadline]("deadline")
@@ -42,7 +48,7 @@ def is_late() -> bool:
 def in_line() -> Iterator[None]:
     """The job waits for one of our own limits, such as a rate, and is not charged for that time."""
     deadline = DEADLINE.get(Deadline())
-    if not deadline.lines:
+    if deadline.lines == 0:
         deadline.stopped_at = time.monotonic()
     deadline.lines += 1
     try:

@@ -22,7 +22,11 @@ from agentrl_jax.training.checkpoints import check_sum, reading, word_sums
 
 @dataclasses.dataclass(frozen=True)
 class SavedWeights:
-    """Each stream raises at its end, unless it read the numbers that were saved."""
+    """Streams of named tensors. Each raises at its end, unless it read what was saved.
+
+    Attributes:
+      base: the model's configuration, without an adapter.
+    """
 
     run: RunFolder
     step: int
@@ -35,31 +39,43 @@ class SavedWeights:
             return dataclasses.replace(self.base, **record["lora"])
 
     def merged(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The policy's weights, with any adapter added to them."""
         if not self.config.lora_rank:
             yield from self._read("params", param_shapes(self.base))
             return
         adapter = dict(self.adapter())
         for name, weight in self._read("reference", param_shapes(self.base)):
             if name.endswith("_proj.weight"):
-                a, b = (adapter[name.replace(".weight", f".lora_{x}.weight")] for x in "AB")
-                weight = weight + self.config.lora_scale * (b @ a)
+                down = adapter[name.replace(".weight", ".lora_A.weight")]
+                up = adapter[name.replace(".weight", ".lora_B.weight")]
+                weight = weight + self.config.lora_scale * (up @ down)
             yield name, weight
 
     def adapter(self) -> Iterator[tuple[str, np.ndarray]]:
         return self._read("params", lora.adapter_shapes(self.config))
 
     def _read(self, part: str, shapes: Params) -> Iterator[tuple[str, np.ndarray]]:
-        own = self.run.checkpoints / str(self.step) / part
-        folder, total = self.run.reference if part == "reference" else own, 0
+        if part == "reference":
+            folder = self.run.reference
+        else:
+            folder = self.run.checkpoints / str(self.step) / part
+        total = 0
         with reading(self.run, self.step) as record:
-            stored = functools.cache(functools.partial(_open, folder))
+            open_array = functools.cache(functools.partial(_open, folder))
             for name, keys, layer in tensors.places(shapes):
-                tensor = stored(keys)[... if layer is None else layer].read().result()
-                total += int(word_sums([tensor])[0])
+                array = open_array(keys)
+                if layer is not None:
+                    array = array[layer]
+                tensor = array.read().result()
+                total += _word_sum(tensor)
                 yield name, tensor
             if part == "params" and record["critic"]:
-                total += int(word_sums([stored((VALUE_HEAD,)).read().result()])[0])
+                total += _word_sum(open_array((VALUE_HEAD,)).read().result())
             check_sum(folder, total, record["checksums"][part])
+
+
+def _word_sum(tensor: np.ndarray) -> int:
+    return int(word_sums([tensor])[0])
 
 
 def _open(folder: epath.Path, keys: tuple[str, ...]) -> Any:

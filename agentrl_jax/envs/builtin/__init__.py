@@ -1,1 +1,1 @@
-"""The environments that `--env` names. Each is a function that returns an `Environment`."""
+"""The environments that have a name. Each is a function that returns an `Environment`."""

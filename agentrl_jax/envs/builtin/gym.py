@@ -1,7 +1,6 @@
-"""Gymnasium's environments as worlds: `--env=gym`, and `--env=frozenlake` as an example."""
+"""Gymnasium's environments as worlds: any of them by its id, and FrozenLake as an example."""
 
 import functools
-import itertools
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -44,22 +43,26 @@ class GymWorld:
     ):
         import gymnasium
 
-        self._env, self._describe, space = env, describe or _picture, env.action_space
+        self._env = env
+        self._describe = describe or _picture
         self._idle_reward = idle_reward
         self._actions: dict[str, int] | None = None
+        space = env.action_space
         if isinstance(space, gymnasium.spaces.Discrete):
             numbers = range(space.start, space.start + space.n)
-            if len(names := actions or [str(number) for number in numbers]) != len(numbers):
+            names = actions or [str(number) for number in numbers]
+            if len(names) != len(numbers):
                 raise UsageError(f"{len(names)} names were given for {len(numbers)} actions.")
             self._actions = dict(zip(map(str.lower, names), numbers, strict=True))
-        elif not isinstance(space, gymnasium.spaces.Text):
+            self.action_guide = f"Takes one action: {', '.join(names)}."
+        elif isinstance(space, gymnasium.spaces.Text):
+            self.action_guide = "Takes one action."
+        else:
             raise UsageError(f"A policy can take Discrete or Text actions, not {space}.")
-        self.action_guide = "Takes one action" + (
-            f": {', '.join(names)}." if self._actions else "."
-        )
 
     def reset(self, task: Task, seed: int) -> str:
-        return self._describe(self._env, self._env.reset(seed=seed)[0])
+        observation, _ = self._env.reset(seed=seed)
+        return self._describe(self._env, observation)
 
     def step(self, action: str) -> Step:
         choice = self._actions.get(action.strip().lower()) if self._actions else action
@@ -68,7 +71,7 @@ class GymWorld:
         observation, reward, terminated, truncated, info = self._env.step(choice)
         solved = bool(info.get("is_success", terminated and reward > 0))
         text = self._describe(self._env, observation)
-        return Step(text, float(reward), bool(terminated or truncated), solved)
+        return Step(text, float(reward), done=bool(terminated or truncated), solved=solved)
 
     def close(self) -> None:
         self._env.close()
@@ -78,15 +81,17 @@ def gym(
     id: str, actions: Sequence[str] | None = None, idle_reward: float = -1.0, **settings: Any
 ) -> Environment:
     """`gymnasium.make(id, **settings)`, with a task for each seed."""
-    gymnasium = import_extra("gymnasium", "gym", "--env=gym")
+    gymnasium = import_extra("gymnasium", "gym", "`env=gym`")
     probe = gymnasium.make(id, **settings)
     probe.close()
     if "ansi" in probe.metadata.get("render_modes", ()):
         settings = {"render_mode": "ansi"} | settings
+
+    def make() -> GymWorld:
+        return GymWorld(gymnasium.make(id, **settings), actions=actions, idle_reward=idle_reward)
+
     return Environment(
-        world=lambda: GymWorld(
-            gymnasium.make(id, **settings), actions=actions, idle_reward=idle_reward
-        ),
+        world=make,
         idle_reward=idle_reward,
         fork="replay",
         generate=functools.partial(_seeded, id),
@@ -95,7 +100,7 @@ def gym(
 
 def frozenlake(size: int = 4, slippery: bool = False) -> Environment:
     """FrozenLake, on a new map for each task."""
-    gymnasium = import_extra("gymnasium", "gym", "--env=frozenlake")
+    gymnasium = import_extra("gymnasium", "gym", "`env=frozenlake`")
     from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
     if not 3 <= size <= 32:
@@ -112,12 +117,13 @@ def frozenlake(size: int = 4, slippery: bool = False) -> Environment:
         return GymWorld(lake, actions=["left", "down", "right", "up"], describe=_lake)
 
     def generate(name: str) -> Task:
-        tasks = (_seeded("frozenlake", f"{name}/{attempt}") for attempt in itertools.count())
-        return next(
-            t
-            for t in tasks
-            if belongs(name, str(generate_random_map(size, seed=t.columns["seed"])))
-        )
+        attempt = 0
+        while True:
+            task = _seeded("frozenlake", f"{name}/{attempt}")
+            rows = generate_random_map(size, seed=task.columns["seed"])
+            if belongs(name, str(rows)):
+                return task
+            attempt += 1
 
     return Environment(instruction=_LAKE, world=make, fork="replay", generate=generate)
 
@@ -134,6 +140,7 @@ def _picture(env: Any, observation: Any) -> str:
 
 
 def _lake(env: Any, position: int) -> str:
-    cells, width = [cell.decode() for cell in env.unwrapped.desc.flat], env.unwrapped.ncol
+    cells = [cell.decode() for cell in env.unwrapped.desc.flat]
+    width = env.unwrapped.ncol
     cells[position] = "P"
     return "\n".join(" ".join(cells[at : at + width]) for at in range(0, len(cells), width))

@@ -1,4 +1,4 @@
-"""`--env=lookup`: a generated world of multi-hop questions that a tiny model can learn.
+"""A generated world of multi-hop questions that a tiny model can learn.
 
 Every question has its own facts, so nothing can be memorised. Searching a name shows some of its
 four relations. Each relation has its own pool of sixteen words: with one shared pool, tiny models
@@ -28,12 +28,11 @@ POOLS = {
 WORDS = [word for pool in POOLS.values() for word in pool]
 # The demonstrations are flawed on purpose, to leave reinforcement learning something to do.
 _HABITS = {"stop_early": 0.6, "guess": 0.1, "pick_any": 0.1, "solve": 0.2}
-_RANGES = {"max_hops": (1, 12), "name_tokens": (1, 4), "distractors": (0, 3), "dead_ends": (0, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Difficulty:
-    """The settings of `lookup`, which it takes from `--env_args`."""
+    """The arguments of `lookup`."""
 
     max_hops: int = 3
     name_tokens: int = 1
@@ -41,11 +40,10 @@ class Difficulty:
     dead_ends: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            value, kinds = getattr(self, name), (int, float) if name == "dead_ends" else (int,)
-            if type(value) not in kinds or not low <= value <= high:
-                kind = "a number" if float in kinds else "a whole number"
-                raise UsageError(f"--env_args: {name} must be {kind} from {low} to {high}.")
+        _check("max_hops", self.max_hops, low=1, high=12)
+        _check("name_tokens", self.name_tokens, low=1, high=4)
+        _check("distractors", self.distractors, low=0, high=3)
+        _check("dead_ends", self.dead_ends, low=0, high=1, whole=False)
 
 
 def lookup(
@@ -62,15 +60,17 @@ def lookup(
       distractors: the facts that a search shows beside the one that is needed.
       dead_ends: the chance that a hop before the last shows a second value, which leads nowhere.
     """
-    difficulty = Difficulty(max_hops, name_tokens, distractors, dead_ends)
+    difficulty = Difficulty(
+        max_hops=max_hops, name_tokens=name_tokens, distractors=distractors, dead_ends=dead_ends
+    )
 
-    def own(task: Task) -> Task:
+    def with_world(task: Task) -> Task:
         return task if task.columns else _typed(task.question, difficulty)
 
     @tool(cache=True)
     def search(task: Task, query: str) -> str:
         """Shows some facts about a name."""
-        return page(own(task), query)
+        return page(with_world(task), query)
 
     return Environment(
         tools=[search],
@@ -78,48 +78,65 @@ def lookup(
         system_prompt="",
         generate=functools.partial(lookup_task, difficulty=difficulty),
         demonstrate=demonstrate,
-        annotate=lambda task, episode: annotate(own(task), episode),
+        annotate=lambda task, episode: annotate(with_world(task), episode),
         hint=lambda task: " ".join(task.columns["chain"]),
         feedback=lambda task, episode: f"not {episode.answer or ''} {task.question}",
     )
 
 
-def lookup_task(world: str, difficulty: Difficulty = Difficulty()) -> Task:
+def lookup_task(world: str, difficulty: Difficulty | None = None) -> Task:
     """The question of the world with this name. Different names give independent worlds."""
-    rng, pools, most = random.Random(world), _names(difficulty.name_tokens), difficulty.max_hops
-    hops = rng.choices(range(1, most + 1), [2, *[3] * (most - 1)])[0]
-    relations = rng.sample(list(POOLS), min(hops, len(POOLS)))
-    relations, values = [relations[i % len(POOLS)] for i in range(hops)], list[str]()
+    difficulty = difficulty or Difficulty()
+    rng = random.Random(world)
+    pools = _names(difficulty.name_tokens)
 
     def unused(names: list[str], used: list[str]) -> str:
         return rng.choice([name for name in names if name not in used])
 
+    hop_weights = [2] + [3] * (difficulty.max_hops - 1)
+    (hops,) = rng.choices(range(1, difficulty.max_hops + 1), hop_weights)
+    cycle = rng.sample(list(POOLS), min(hops, len(POOLS)))
+    relations = [cycle[hop % len(POOLS)] for hop in range(hops)]
+
+    values: list[str] = []
     for relation in relations:
         values.append(unused(pools[relation], values))
-    chain = [unused([name for pool in pools.values() for name in pool], values), *values]
-    decoys = [
-        unused(pools[relation], chain) if rng.random() < difficulty.dead_ends else None
-        for relation in relations[:-1]
-    ]
-    columns = _columns(world, relations, chain, [*decoys, None], difficulty)
-    return Task(f"{chain[0]} {' '.join(relations)}?", (chain[-1],), f"{hops}_hop", columns)
+    start = unused([name for pool in pools.values() for name in pool], values)
+    chain = [start, *values]
+
+    decoys: list[str | None] = [None] * hops
+    for hop, relation in enumerate(relations[:-1]):
+        if rng.random() < difficulty.dead_ends:
+            decoys[hop] = unused(pools[relation], chain)
+    return Task(
+        question=f"{start} {' '.join(relations)}?",
+        answers=(chain[-1],),
+        source=f"{hops}_hop",
+        columns=_columns(world, relations, chain, decoys, difficulty),
+    )
 
 
 def facts(task: Task, name: str) -> list[tuple[str, str]]:
     """The relations and values that a search for `name` shows in the task's world."""
-    columns, pools = task.columns, _names(task.columns["name_tokens"])
+    columns = task.columns
+    pools = _names(columns["name_tokens"])
     if name in columns["decoys"] or not any(name in pool for pool in pools.values()):
         return []
-    rng, chain, shown = random.Random(f"{columns['world']}/{name}"), columns["chain"], {}
+    rng = random.Random(f"{columns['world']}/{name}")
+    chain = columns["chain"]
+    shown = {}
     decoys = []
     if name in chain[:-1]:
-        relation = columns["relations"][hop := chain.index(name)]
+        hop = chain.index(name)
+        relation = columns["relations"][hop]
         shown[relation] = chain[hop + 1]
-        decoys = [(relation, decoy)] if (decoy := columns["decoys"][hop]) else []
+        if columns["decoys"][hop]:
+            decoys.append((relation, columns["decoys"][hop]))
     others = [relation for relation in POOLS if relation not in shown]
     for relation in rng.sample(others, 1 + columns["distractors"] - len(shown)):
         shown[relation] = rng.choice(pools[relation])
-    return rng.sample([*shown.items(), *decoys], len(shown) + len(decoys))
+    listed = [*shown.items(), *decoys]
+    return rng.sample(listed, len(listed))
 
 
 def page(task: Task, query: str) -> str:
@@ -128,62 +145,83 @@ def page(task: Task, query: str) -> str:
 
 def annotate(task: Task, episode: Episode) -> dict[str, Any]:
     """A turn scores 1 for the search that is due, or for the right answer once none is."""
-    chain, turns = task.columns["chain"], episode.texts("assistant")
-    queries = [text.partition("<search>")[2].partition("</search>")[0].strip() for text in turns]
+    chain = task.columns["chain"]
+    all_hops = len(chain) - 1
+    *earlier_queries, query = [_query(turn) for turn in episode.texts("assistant")]
     hops = 0
-    for query in queries[:-1]:
-        hops += hops < len(chain) - 1 and query == chain[hops]
-    if hops == len(chain) - 1:
-        return {"score": episode.answer == chain[-1], "state": (hops, queries[-1])}
-    return {
-        "score": queries[-1] == chain[hops],
-        "state": (hops + (queries[-1] == chain[hops]), queries[-1]),
-    }
+    for earlier in earlier_queries:
+        if hops < all_hops and earlier == chain[hops]:
+            hops += 1
+    if hops == all_hops:
+        return {"score": episode.answer == chain[-1], "state": (hops, query)}
+    is_due = query == chain[hops]
+    if is_due:
+        hops += 1
+    return {"score": is_due, "state": (hops, query)}
 
 
 def demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:
     """Of two values it tries the first, and after a dead end the second."""
-    habit = rng.choices(list(_HABITS), list(_HABITS.values()))[0]
-    relations, names, read = task.columns["relations"], task.columns["chain"][:1], ""
-    if habit == "stop_early":
-        relations = relations[:-1] or relations
+    (habit,) = rng.choices(list(_HABITS), list(_HABITS.values()))
+    relations = task.columns["relations"]
+    if habit == "stop_early" and len(relations) > 1:
+        relations = relations[:-1]
+    names = task.columns["chain"][:1]
+    followed = ""  # The relation that led to `names`.
     for relation in relations:
+        shown = []
         for name in names:
             # A thought repeats the fact just found, so that a tiny model does one thing per token.
-            yield Move("search", {"query": name}, thought=f"{read} {name} {relation}".lstrip())
-            if shown := facts(task, name):
+            yield Move("search", {"query": name}, thought=f"{followed} {name} {relation}".lstrip())
+            shown = facts(task, name)
+            if shown:
                 break
-        else:
+        if not shown:
             break
-        known = [own for own, _ in shown]
-        read = rng.choice(known) if habit == "pick_any" or relation not in known else relation
-        names = [value for own, value in shown if own == read]
+        offered = [shown_relation for shown_relation, _ in shown]
+        strays = habit == "pick_any" or relation not in offered
+        followed = rng.choice(offered) if strays else relation
+        names = [value for shown_relation, value in shown if shown_relation == followed]
     answer = names[0]
     if habit == "guess":
         answer = rng.choice(_names(task.columns["name_tokens"])[relations[-1]])
-    yield Move(thought=f"{read} {names[0]}", answer=answer)
+    yield Move(thought=f"{followed} {names[0]}", answer=answer)
+
+
+def _check(name: str, value: Any, *, low: int, high: int, whole: bool = True) -> None:
+    kinds = (int,) if whole else (int, float)
+    if type(value) not in kinds or not low <= value <= high:
+        kind = "a whole number" if whole else "a number"
+        raise UsageError(f"`env_args`: {name} must be {kind} from {low} to {high}.")
+
+
+def _query(turn: str) -> str:
+    return turn.partition("<search>")[2].partition("</search>")[0].strip()
 
 
 @functools.cache
 def _names(tokens: int) -> dict[str, list[str]]:
     """Each relation's values. Each place in a name has its own share of the pool's words."""
-    return {
-        relation: [*map("".join, itertools.product(*(pool[i::tokens] for i in range(tokens))))]
-        for relation, pool in POOLS.items()
-    }
+    names = {}
+    for relation, pool in POOLS.items():
+        shares = [pool[place::tokens] for place in range(tokens)]
+        names[relation] = ["".join(words) for words in itertools.product(*shares)]
+    return names
 
 
 def _columns(
     world: str, relations: list[str], chain: list[str], decoys: list, difficulty: Difficulty
 ) -> dict[str, Any]:
-    own = {"world": world, "relations": relations, "chain": chain, "decoys": decoys}
-    return own | dataclasses.asdict(difficulty)
+    columns = {"world": world, "relations": relations, "chain": chain, "decoys": decoys}
+    return columns | dataclasses.asdict(difficulty)
 
 
 def _typed(question: str, difficulty: Difficulty) -> Task:
     """A world in which a question that a person typed has an answer."""
-    rng, (start, *words) = random.Random(question), question.replace("?", " ").split() or [""]
-    relations, pools = [word for word in words if word in POOLS], _names(difficulty.name_tokens)
-    chain = [start, *(rng.choice(pools[relation]) for relation in relations)]
+    rng = random.Random(question)
+    pools = _names(difficulty.name_tokens)
+    start, *words = question.replace("?", " ").split() or [""]
+    relations = [word for word in words if word in POOLS]
+    chain = [start] + [rng.choice(pools[relation]) for relation in relations]
     columns = _columns(question, relations, chain, [None] * len(relations), difficulty)
-    return Task(question, (), "typed", columns)
+    return Task(question, source="typed", columns=columns)

@@ -1,4 +1,4 @@
-"""`--env=math`: problems solved with a Python tool, and checked by math-verify."""
+"""Problems solved with a Python tool, and checked by math-verify."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,8 @@ from agentrl_jax.envs.reward import same_answer
 from agentrl_jax.tools.sandbox import Sandbox, SandboxOptions
 from agentrl_jax.tools.waiting import in_line
 
-_SECONDS_TO_START, _SECONDS_TO_VERIFY = 120, 5
+_SECONDS_TO_START = 120
+_SECONDS_TO_VERIFY = 5
 _CALCULATION = re.compile(r"<<([^=>]+)=[^>]*>>")  # As GSM8K's solutions mark them.
 _WORDS = re.compile(r"(?=.*[^\W\d]{4})[\w\s.,'-]+|[Yy]es|[Nn]o")
 _VERIFIER = """\
@@ -37,7 +38,7 @@ for line in sys.stdin:
 
 def math(options: SandboxOptions) -> Environment:
     if not find_spec("math_verify"):  # Only the sandbox imports it.
-        import_extra("math_verify", "math", "--env=math")
+        import_extra("math_verify", "math", "`env=math`")
     sandbox = Sandbox(options)
 
     async def python(code: str) -> str:
@@ -51,7 +52,8 @@ class Verifier:
     """math-verify in the sandbox: it evaluates a model's text, and only a kill stops 9^9^9^9."""
 
     def __init__(self, sandbox: Sandbox):
-        self._sandbox, self._lock = sandbox, asyncio.Lock()
+        self._sandbox = sandbox
+        self._lock = asyncio.Lock()
         self._held = contextlib.AsyncExitStack()
         self._process: Any = None
 
@@ -83,9 +85,10 @@ class Verifier:
     async def _start(self) -> Any:
         process = await self._held.enter_async_context(self._sandbox.started(_VERIFIER))
         assert process.stdout
-        if await asyncio.wait_for(process.stdout.readline(), _SECONDS_TO_START) != b"ready\n":
+        greeting = await asyncio.wait_for(process.stdout.readline(), _SECONDS_TO_START)
+        if greeting != b"ready\n":
             reason = (await process.stdout.read()).decode(errors="replace").strip()[-200:]
-            raise Halt(f"math-verify did not start: {reason}. Try a higher --code_memory_mib.")
+            raise Halt(f"math-verify did not start: {reason}. Try a higher `code_memory_mib`.")
         self._process = process
         return process
 
@@ -93,7 +96,8 @@ class Verifier:
 def _demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:
     """A call for each calculation that the task's solution marks, then the answer."""
     for line in str(task.columns.get("answer", "")).split("\n"):
-        if calculation := _CALCULATION.search(line):
+        calculation = _CALCULATION.search(line)
+        if calculation:
             thought = line[: calculation.start()].strip(" =$")
             yield Move("python", {"code": f"print({calculation[1]})"}, thought=thought)
     yield Move(thought="That settles it.", answer=task.answers[0])

@@ -1,4 +1,4 @@
-"""`--env=search`: answering questions with a search tool, as in the AT²PO paper."""
+"""Answering questions with a search tool, as in the AT²PO paper."""
 
 import dataclasses
 import random
@@ -32,14 +32,7 @@ class _Search:
     def search(self, query: str) -> str:
         """Finds pages. Search as often as you need."""
         pages = self.retrieve(query.replace('"', ""), self.results)
-        if self.protocol == "search_r1":
-            lines = [
-                f'Doc {i}(Title: "{p.title}") {p.text}'.strip() for i, p in enumerate(pages, 1)
-            ]
-        else:
-            texts = (f'"{p.title}"\n{p.text}' if p.title else p.text for p in pages)
-            passages = enumerate(dict.fromkeys(filter(None, map(str.strip, texts))), 1)
-            lines = [f"Page {i}: {text[:_PASSAGE_CHARACTERS]}" for i, text in passages]
+        lines = _search_r1_lines(pages) if self.protocol == "search_r1" else _paper_lines(pages)
         return "\n".join(lines) or "No page matches the query."
 
     def demonstrate(self, task: Task, rng: random.Random) -> Iterator[Move]:
@@ -50,8 +43,8 @@ class _Search:
             supporting_titles(task),
             key=lambda title: normalize(title.partition(" (")[0]) not in question,
         )
-        for i, query in enumerate(titles or self._find_queries(task)):
-            thought = "I need to know more." if i else "I need to search."
+        for number, query in enumerate(titles or self._find_queries(task)):
+            thought = "I need to search." if number == 0 else "I need to know more."
             yield Move("search", {"query": query}, thought=thought)
         yield Move(thought="That settles it.", answer=task.answers[0])
 
@@ -64,4 +57,23 @@ class _Search:
         if has_answer(self.search(task.question)):
             return [task.question]
         pages = self.retrieve(f"{task.question} {task.answers[0]}", self.results)
-        return [task.question, *[p.title for p in pages if p.title and has_answer(p.text)][:1]]
+        for page in pages:
+            if page.title and has_answer(page.text):
+                return [task.question, page.title]
+        return [task.question]
+
+
+def _paper_lines(pages: list[Document]) -> list[str]:
+    """Without repeats, and cut to length."""
+    texts: list[str] = []
+    for page in pages:
+        text = f'"{page.title}"\n{page.text}' if page.title else page.text
+        if text.strip() and text.strip() not in texts:
+            texts.append(text.strip())
+    return [f"Page {i}: {text[:_PASSAGE_CHARACTERS]}" for i, text in enumerate(texts, 1)]
+
+
+def _search_r1_lines(pages: list[Document]) -> list[str]:
+    return [
+        f'Doc {i}(Title: "{page.title}") {page.text}'.strip() for i, page in enumerate(pages, 1)
+    ]

@@ -5,4 +5,5 @@ import zlib
 
 def belongs(name: str, puzzle: str) -> bool:
     """Whether a task of this name may be this puzzle. One in four is for evaluation only."""
-    return name.startswith("eval/") == (zlib.crc32(puzzle.encode()) % 4 == 0)
+    is_held_out = zlib.crc32(puzzle.encode()) % 4 == 0
+    return name.startswith("eval/") == is_held_out
