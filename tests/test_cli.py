@@ -6,11 +6,10 @@ import sys
 import chex
 import pytest
 
-from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli.main import COMMANDS, main
-from agentrl_jax.cli.tasks import with_recorded_task
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.training.setup import with_recorded_task
 from tests import toys
 from tests.commands import LOOKUP, SMALL, agentrl, refusal, weights
 
@@ -208,5 +207,5 @@ print(jax.device_count("cpu"))
 
 def test_naming_a_runs_own_environment_keeps_its_other_flags(tmp_path):
     RunFolder(tmp_path).begin("train", "--env=search\n--corpus=c.json\n")
-    values = with_recorded_task(evaluate.FLAGS, {"model": str(tmp_path), "env": "search"})
+    values = with_recorded_task({"model": str(tmp_path), "env": "search"})
     assert values["corpus"] == "c.json"

@@ -7,8 +7,7 @@ import math
 import chex
 import pytest
 
-from agentrl_jax.cli import environments
-from agentrl_jax.envs import Episode, Task
+from agentrl_jax.envs import Episode, Task, factory
 from agentrl_jax.envs.builtin.lookup import lookup
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.evaluation import predictions, summary
@@ -47,7 +46,7 @@ def test_pass_at_k_and_tasks_that_were_not_scored_or_not_played():
 def test_every_prediction_is_in_the_file(warm, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("agentrl_jax.evaluation.evaluator._PATHS_AT_ONCE", 32)
     lenient = dataclasses.replace(lookup(), same_answer=lambda answer, gold: answer[0] == gold[0])
-    monkeypatch.setitem(environments._FACTORIES, "lookup", lambda: lenient)
+    monkeypatch.setitem(factory._FACTORIES, "lookup", lambda: lenient)
     flags = LOOKUP | {"model": warm, "limit": 12, "samples": 4, "predictions": tmp_path / "p.jsonl"}
     result = agentrl("eval", temperature=1, **flags)
     rows = [json.loads(line) for line in flags["predictions"].read_text().splitlines()]

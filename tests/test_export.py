@@ -14,7 +14,6 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import tensors
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.export import export
-from agentrl_jax.training.policy import open_policy
 from tests import toys
 from tests.commands import SMALL, agentrl, refusal, weights
 
@@ -88,16 +87,18 @@ def test_a_folder_from_elsewhere_cannot_bring_code(adapted, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_shards_have_their_index_and_a_head_only_if_it_is_untied(tied, tmp_path):
+def test_shards_have_their_index_and_a_head_only_if_it_is_untied(tied, tmp_path, monkeypatch):
     config = dataclasses.replace(toys.CONFIG, tie_word_embeddings=tied)
     start = toys.write_folder(tmp_path / "start", config, params := toys.random_params(0, config))
-    export(
-        open_policy(str(start)),
-        out := tmp_path / "out",
-        "float32",
-        shard_bytes=40_000,
-        adapter=False,
-    )
+    write = tensors.write
+
+    def write_small_shards(folder, named, dtype, shard_bytes):
+        assert shard_bytes == 2**20
+        return write(folder, named, dtype, 40_000)
+
+    monkeypatch.setattr(tensors, "write", write_small_shards)
+    out = tmp_path / "out"
+    assert export(start, out, shard_mib=1) == {"output": str(out), "step": None}
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert {*index["weight_map"].values()} == {file.name for file in out.glob("*.safetensors")}
     assert max(file.stat().st_size for file in out.glob("*.safetensors")) < 42_000
@@ -117,13 +118,7 @@ def test_an_export_that_fails_leaves_nothing(fault, toy_folder, tmp_path, monkey
     original = tensors.write_file
     monkeypatch.setattr(tensors, "write_file", write_file)
     with pytest.raises(UsageError, match=fault):
-        export(
-            open_policy(str(toy_folder)),
-            tmp_path / "out",
-            "float32",
-            shard_bytes=9**9,
-            adapter=False,
-        )
+        export(toy_folder, tmp_path / "out")
     assert not [*tmp_path.iterdir()]
 
 

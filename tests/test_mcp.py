@@ -54,5 +54,5 @@ def test_a_server_over_http():
 
 @pytest.mark.parametrize("servers", ["no-such-program", f"{sys.executable} -c pass", "none.json"])
 def test_a_server_that_does_not_start_is_named(servers):
-    with pytest.raises(UsageError, match=r"Cannot (reach the MCP server|read --mcp)"):
+    with pytest.raises(UsageError, match=r"Cannot (reach the MCP server|read `mcp)"):
         mcp_tools(servers)

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from agentrl_jax.cli import train
-from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.training.setup import Setup
 from tests.commands import LOOKUP, SMALL, agentrl, refusal
 from tests.servers import chat_reply, serving
 
@@ -121,9 +120,7 @@ def test_inspect_tells_the_kind(record, kind, tmp_path):
 def test_each_split_searches_its_own_paragraphs(tmp_path):
     for name in ("train", "eval"):
         (tmp_path / f"{name}.csv").write_text(f"question,answer,context\na,b,page of {name}\n")
-    setup = Setup(
-        train.FLAGS.parse(["--env=search", "--train_data=train.csv", "--eval_data=eval.csv"])
-    )
+    setup = Setup({"env": "search", "train_data": "train.csv", "eval_data": "eval.csv"})
     found = [env.tools[0]("page") for env, _ in (setup.training(0), setup.evaluation())]
     assert found == ["Page 1: page of train", "Page 1: page of eval"]
 

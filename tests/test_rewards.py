@@ -150,7 +150,7 @@ def test_the_trial_passes_by_the_cache_and_a_bad_key_is_not_shown(tmp_path, monk
         with pytest.raises(UsageError, match="failed a trial"):
             judge.check()
     monkeypatch.setenv("JUDGE_API_KEY", "sec\nret")
-    with pytest.raises(UsageError, match=r"^The key for --judge_url holds a space"):
+    with pytest.raises(UsageError, match=r"^The key for `judge_url` holds a space"):
         Judge(url, "m")
 
 

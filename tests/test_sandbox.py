@@ -84,11 +84,11 @@ def test_what_is_visible_is_read_only(tmp_path, monkeypatch):
 
 def test_without_isolation_it_refuses_to_start(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UsageError, match=r"not installed.*--unsafe_code"):
+    with pytest.raises(UsageError, match=r"not installed.*`unsafe_code`"):
         Sandbox(SandboxOptions())
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho No permission to make a namespace; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
-    with pytest.raises(UsageError, match=r"No permission.*--unsafe_code"):
+    with pytest.raises(UsageError, match=r"No permission.*`unsafe_code`"):
         Sandbox(SandboxOptions())
 
 

@@ -99,7 +99,7 @@ def answer(x: int):
 @pytest.mark.parametrize(
     ("tools", "message"),
     [
-        ([untyped], "`x` must be a named parameter with a type"),
+        ([untyped], "'x' must be a named parameter with a type"),
         ([silent], "needs a docstring"),
         ([add, add], "Two tools are called 'add'"),
         ([answer], "<answer> has a meaning"),
@@ -133,7 +133,7 @@ def test_a_side_effect_runs_once_in_its_place_and_forbids_branching():
     results = ["Done.", "Done.", "Error: OSError: ", "a+a+bad", "a+a+bad", "Done."]
     assert step.state.episode.texts("tool") == results
     assert step.events.count("tool_calls") == 6 and step.state.episode.calls == 1
-    with pytest.raises(UsageError, match=r"write has side effects.*--method=grpo"):
+    with pytest.raises(UsageError, match=r"write has side effects.*`method=grpo`"):
         refuse_side_effects(env)
     with pytest.raises(UsageError, match="cannot be cached"):
         tool(side_effects=True, cache=True)

@@ -12,11 +12,11 @@ import pytest
 
 from agentrl_jax import estimators
 from agentrl_jax.agents.demonstrations import demonstrate
-from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment, Move, Step
 from agentrl_jax.envs.environment import refuse_side_effects
 from agentrl_jax.envs.episode import End
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
 from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.rollout.growth import Growth

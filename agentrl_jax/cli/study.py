@@ -12,7 +12,6 @@ from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli import report, sft, train
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags, as_arguments
-from agentrl_jax.training.models import ModelOptions
 from agentrl_jax.cli.study_design import (
     OF_THE_TASK,
     TEST_SET,
@@ -26,6 +25,7 @@ from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.runs.folder import RunFolder, to_json
 from agentrl_jax.runs.storage import locked, write_whole
 from agentrl_jax.runs.study import START, StudyFolder
+from agentrl_jax.training.models import ModelOptions
 
 _log = logging.getLogger(__name__)
 _ENDLESS = 10**9  # Steps, where tokens are the limit.

@@ -12,7 +12,6 @@ from typing import Any
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, Values, build, names_of, option, require
 from agentrl_jax.cli import resumable, sft, train
-from agentrl_jax.training import setup as task_flags
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.records import split_names
@@ -20,6 +19,7 @@ from agentrl_jax.data.tasks import ColumnOptions, overlap, read_tasks
 from agentrl_jax.report.comparison import ComparisonOptions
 from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.runs.study import START, Design, StudyFolder
+from agentrl_jax.training import setup as task_flags
 
 _log = logging.getLogger(__name__)
 TUNING_SEED = 1_000_000

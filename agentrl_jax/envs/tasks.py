@@ -77,7 +77,7 @@ class Tasks:
         return [self.at(position) for position in range(first, first + size)]
 
     def all(self) -> list[Task]:
-        """The tasks to evaluate on: the listed ones, or generated ones that training never meets."""
+        """The tasks to evaluate on: those listed, or generated ones that training never meets."""
         return list(self._chosen)
 
     @property

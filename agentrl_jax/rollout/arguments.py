@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import json_object
 from agentrl_jax.base.options import Group, names_of, refuse_unknown
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.model import Model

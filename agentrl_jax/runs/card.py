@@ -26,7 +26,7 @@ def base_model_of(run: RunFolder) -> str | None:
 
 
 def model_card(source: tuple[RunFolder, int] | None, *, adapter: bool) -> str:
-    """The card of a run's step. It may be published, so it names no server, and no file's folder."""
+    """Of a run's step. It may be published, so it names no server, and no file's folder."""
     header = [f"library_name: {'peft' if adapter else 'transformers'}", "tags: [agentrl_jax]"]
     if not source:
         body = ["Converted by agentrl_jax, without training."]

@@ -38,7 +38,7 @@ class Completions:
         base, key = url.rstrip("/").removesuffix("/completions"), os.environ.get(KEY_VARIABLE)
         base += "/v1" if base.count("/") == 2 else ""
         self._endpoint = Endpoint(
-            f"{base}/completions", "--endpoint", key=key, timeout=_SECONDS_PER_TURN
+            f"{base}/completions", "endpoint", key=key, timeout=_SECONDS_PER_TURN
         )
         self._chat, self._takes_ids = chat, True
         self._body: dict[str, Any] = {"temperature": temperature, "top_p": 1, "stream": True}

@@ -61,8 +61,9 @@ class Sandbox:
         problem = self._problem()
         if problem:
             raise UsageError(
-                f"Cannot isolate model-written code: {problem}. Install bubblewrap 0.7 or later and "
-                "allow user namespaces, or pass `unsafe_code` to run it with your files and network."
+                f"Cannot isolate model-written code: {problem}. Install bubblewrap 0.7 or later "
+                "and allow user namespaces, or pass `unsafe_code` to run it with your files and "
+                "network."
             )
 
     async def run(self, code: str, timeout: float | None = None) -> str:

@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 GROUPS = (DataOptions, ColumnOptions, *env_options.GROUPS, Limits)
 _DEFAULTS = defaults_of(*GROUPS)
-# A model's folder may come from anyone, so the settings that it brings name no code, file or server.
+# A model's folder may come from anyone, so the settings it brings name no code, file or server.
 _PORTABLE = (
     "env_args",
     "protocol",

@@ -21,7 +21,6 @@ from agentrl_jax.base.options import Options, build, names_of, option, require
 from agentrl_jax.cli import process, train
 from agentrl_jax.cli.flags import Flags
 from agentrl_jax.cli.study_design import OF_THE_TASK
-from agentrl_jax.cli.tasks import Setup
 from agentrl_jax.data.records import split_names
 from agentrl_jax.learner.updater import on_turns
 from agentrl_jax.parallel.replicas import MeshReplicas
@@ -32,6 +31,7 @@ from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.tools.executor import Outcome
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import Reinforce
+from agentrl_jax.training.setup import Setup
 from agentrl_jax.tree.turns import ROOT
 
 STATES_AT_ONCE, RESAMPLES = 64, 1000

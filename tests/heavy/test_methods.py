@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from agentrl_jax.cli import environments, train
-from agentrl_jax.cli.model import LoraOptions
-from agentrl_jax.cli.tasks import Setup
+from agentrl_jax.cli import train
+from agentrl_jax.envs import factory
 from agentrl_jax.envs.builtin.lookup import POOLS, lookup
 from agentrl_jax.methods.presets import PRESETS
 from agentrl_jax.rollout import engine
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training import shaping
+from agentrl_jax.training.models import LoraOptions
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.reinforce import Reinforce, Teacher
+from agentrl_jax.training.setup import Setup
 from tests import toys
 from tests.commands import LOOKUP, agentrl, weights
 from tests.test_update import nudged
@@ -84,7 +85,7 @@ def lenient(monkeypatch, samplers={}):  # noqa: B006
 
     original = engine.Sampler
     env = dataclasses.replace(lookup(), same_answer=lambda answer, gold: answer[:1] == gold[0])
-    monkeypatch.setitem(environments._FACTORIES, "lookup", lambda: env)
+    monkeypatch.setitem(factory._FACTORIES, "lookup", lambda: env)
     monkeypatch.setattr(
         shaping, "_ABSTENTIONS", [n.lower() for pool in POOLS.values() for n in pool[::3]]
     )

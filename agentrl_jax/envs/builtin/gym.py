@@ -103,7 +103,7 @@ def frozenlake(size: int = 4, slippery: bool = False) -> Environment:
     gymnasium = import_extra("gymnasium", "gym", "`env=frozenlake`")
     from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
-    if not 3 <= size <= 32:
+    if not isinstance(size, int) or not 3 <= size <= 32:
         raise UsageError("FrozenLake takes a size of 3 to 32.")
 
     class NewMaps(gymnasium.Wrapper):  # type: ignore[name-defined]

@@ -121,6 +121,9 @@ def sokoban(size: int = 6, boxes: int = 1, moves: int = 5, rebuild: bool = False
 
     With `rebuild`, each turn sees only the present board.
     """
+    for name, value in {"size": size, "boxes": boxes, "moves": moves}.items():
+        if not isinstance(value, int):
+            raise UsageError(f"`env_args`: {name} must be a whole number.")
     if not (5 <= size <= 12 and 1 <= boxes <= min(4, moves) and moves <= 30):
         raise UsageError("Sokoban takes a size of 5 to 12, 1 to 4 boxes, and up to 30 moves.")
 
