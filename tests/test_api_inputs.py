@@ -13,6 +13,7 @@ import pytest
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs import Environment, Task
 from agentrl_jax.envs.factory import make_env, settings_of
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.envs.tasks import load_tasks
 from agentrl_jax.runs.card import model_card
 from agentrl_jax.runs.folder import RunFolder
@@ -97,7 +98,8 @@ def test_objects_win_over_settings_and_are_recorded_only_by_a_true_name():
     setup = Setup({"env": "sokoban"}, env=env, tasks=load_tasks(env, seed=2, limit=3))
     assert setup.training(0)[1].at(4) == env.generate("train/2/1")
     assert [setup.settings[name] for name in ("env", "train_data", "limit")] == ["lookup", None, 3]
-    setup = Setup({}, env=Environment(), tasks=ROWS, eval_tasks=Path("de.json"))
+    setup = Setup({"rebuild_context": True}, env=Environment(), tasks=ROWS, eval_tasks="de.json")
+    assert setup.training(0)[0].context is from_memory
     assert questions(setup.evaluation()[1]) == "de" and setup.report["overlap"] == 2
     recorded = [setup.settings[name] for name in ("env", "train_data", "eval_data")]
     assert recorded == ["<python>", "<python>", "de.json"]

@@ -10,6 +10,7 @@ from agentrl_jax.cli import process
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags
 from agentrl_jax.evaluation.summary import table
+from agentrl_jax.rollout.engine import EngineOptions
 from agentrl_jax.training.assess import EVAL_DEFAULTS, EVAL_GROUPS, assess
 
 _log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         if devices.coordinator:
             raise UsageError("Remove --coordinator: with --endpoint, the server runs the model.")
         process.stay_on_cpu()
-    devices.connect(deterministic=(FLAGS.defaults | given)["deterministic"])
+    devices.connect(deterministic=build(EngineOptions, given).deterministic)
     settings = {name: value for name, value in given.items() if name in names_of(*EVAL_GROUPS)}
     summary = assess(**settings)
     _log.info("\n%s\n", table(summary))

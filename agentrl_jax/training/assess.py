@@ -36,7 +36,7 @@ EVAL_GROUPS = (
     Sampling,
     EngineOptions,
 )
-EVAL_DEFAULTS = {"temperature": 0.0}
+EVAL_DEFAULTS: Values = {"temperature": 0.0}
 
 
 def assess(**settings: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from agentrl_jax.data.tasks import ColumnOptions, Task, overlap
 from agentrl_jax.envs import options as env_options
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.factory import Environments, settings_of
+from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.envs.recorded import is_lost, recordable, refuse_lost
 from agentrl_jax.envs.tasks import DataOptions, Tasks, listed_tasks
 from agentrl_jax.runs import settings as recorded_settings
@@ -51,7 +52,8 @@ class Setup:
 
     Args:
       values: settings by name. Those of `GROUPS` are read, and missing ones keep their defaults.
-      env: an `Environment`, which replaces all settings that would make one. Or its name.
+      env: a name, or an `Environment`. That replaces the settings that would make one, though
+        `rebuild_context` can still be switched on.
       tasks, eval_tasks: in place of the files to train and to evaluate on; anything that
         `load_tasks` takes or returns. `Tasks` keep their own seed, limit and columns.
 
@@ -81,6 +83,8 @@ class Setup:
         self._environments: Environments | None = None
         if isinstance(env, Environment):
             self._values |= settings_of(env) or _settings_of_hand_built()
+            if values.get("rebuild_context"):  # A method may ask for it.
+                self._values["rebuild_context"] = True
         else:
             self._environments = Environments(self._values)
             self._values |= self._environments.settings
@@ -164,10 +168,8 @@ class Setup:
     def _split(self, setting: str) -> tuple[Environment, Tasks]:
         """The environment and the tasks for "train_data" or "eval_data"."""
         shown = self._shown_as[setting]
-        if self._name == "lookup" and self._values[setting]:
-            source = self._values[setting]
-            if not isinstance(source, Environment) and not getattr(source, "generator", None):
-                raise UsageError(f"`env=lookup` generates its own world. Remove `{shown}`.")
+        if self._name == "lookup" and _lists_tasks(self._values[setting]):
+            raise UsageError(f"`env=lookup` generates its own world. Remove `{shown}`.")
         tasks = self._load(setting)
         if tasks is None:
             env = None if self._name in ("search", "math") else self._make_env(None)
@@ -223,9 +225,11 @@ class Setup:
         return None if is_same else IN_PYTHON
 
     def _make_env(self, tasks: Tasks | None) -> Environment:
-        if not self._environments:
-            return self._env
-        return self._environments.make(tasks.listed if tasks else [])
+        if self._environments:
+            return self._environments.make(tasks.listed if tasks else [])
+        if self._values["rebuild_context"] and not self._env.context:
+            return dataclasses.replace(self._env, context=from_memory)
+        return self._env
 
 
 def with_template_arguments(chat: Chat, values: Mapping[str, Any]) -> Chat:
@@ -282,6 +286,13 @@ def _settings_of_agent(model: str, named_env: Any) -> Values:
         return {}
     settings = {name: agent["flags"].get(name) for name in _PORTABLE} | {"env": env}
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def _lists_tasks(source: Any) -> bool:
+    """Whether it is given, and is not generated."""
+    if isinstance(source, Tasks):
+        return source.generator is None
+    return bool(source) and not isinstance(source, Environment)
 
 
 def _settings_of_hand_built() -> Values:
