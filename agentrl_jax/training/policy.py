@@ -62,7 +62,7 @@ def local_folder(name: str, *, with_weights: bool) -> Path:
     """Where the model's files are. Those of a remote run are copied for the life of the process."""
     run = RunFolder(name)
     if not run.command():
-        return huggingface.find_folder(name, "--model", with_weights=with_weights)
+        return huggingface.find_folder(name, "model", with_weights=with_weights)
     if not is_remote(run.model):
         return Path(run.model)
     copy = Path(tempfile.mkdtemp())
