@@ -1,0 +1,3 @@
+def search(query: str) -> str:
+    """Says it twice."""
+    return query * 2
