@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,6 @@ os.environ |= {
 import jax
 import pytest
 
-from agentrl_jax.training.tiny_policy import write_tiny_policy
 from tests import toys
 from tests.commands import LOOKUP, agentrl
 
@@ -32,6 +32,15 @@ def pytest_addoption(parser):
     parser.addoption("--vectors", type=Path, default=default, help="folder of conformance vectors")
 
 
+@pytest.fixture
+def skip_time(monkeypatch):
+    """`skip_time(seconds)` moves the clock on, so that a test can pass a generous deadline."""
+    skipped = []
+    real_clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: real_clock() + sum(skipped))
+    return skipped.append
+
+
 @pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     """A Hugging Face folder with the toy tokenizer and a model that likes to call tools."""
@@ -40,15 +49,12 @@ def toy_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def warm(tmp_path_factory):
-    """An `sft` run that has learnt the format of `lookup`."""
-    folder = tmp_path_factory.mktemp("warm")
-    write_tiny_policy(folder / "tiny", 0)
-    agentrl(
-        "sft",
-        model=folder / "tiny",
-        run_dir=folder / "sft",
-        steps=120,
-        learning_rate=5e-3,
-        **LOOKUP,
-    )
-    return folder / "sft"
+    """An `sft` run that holds the weights in `tests/warm`, which know the format of `lookup`.
+
+    They are an export of `test_sft_lowers_the_loss`. Training them here would give each kind of CPU
+    other weights, and so each test other samples.
+    """
+    folder = tmp_path_factory.mktemp("warm") / "sft"
+    model = Path(__file__).parent / "warm"
+    agentrl("sft", model=model, run_dir=folder, steps=1, learning_rate=0, **LOOKUP)
+    return folder

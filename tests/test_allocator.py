@@ -14,15 +14,20 @@ for megabytes in range(50, 58):
     buffer = bytearray(b"x") * (megabytes << 20)
     pins.append(bytes(60 << 20))
     del buffer
-time.sleep(1.5)
+for _ in range(int(sys.argv[3])):
+    if allocator.resident_bytes() >> 20 < int(sys.argv[2]):
+        break
+    time.sleep(0.1)
 print(allocator.resident_bytes() >> 20)
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It sets glibc's malloc.")
 def test_freed_memory_is_kept_only_up_to_the_limit():
-    kept, limited = (
-        int(subprocess.check_output([sys.executable, "-c", PROGRAM, megabytes]))
-        for megabytes in ("100000", "100")
-    )
-    assert limited < kept - 300
+    def resident(limit, awaited, looks):
+        """In megabytes, once they are under `awaited`, or after the last look."""
+        arguments = [str(number) for number in (limit, awaited, looks)]
+        return int(subprocess.check_output([sys.executable, "-c", PROGRAM, *arguments]))
+
+    kept = resident(limit=100_000, awaited=0, looks=10)
+    assert resident(limit=100, awaited=kept - 300, looks=600) < kept - 300

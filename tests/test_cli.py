@@ -10,6 +10,7 @@ from agentrl_jax.cli.main import COMMANDS, main
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.setup import with_recorded_task
+from agentrl_jax.training.tiny_policy import write_tiny_policy
 from tests import toys
 from tests.commands import LOOKUP, SMALL, agentrl, refusal, weights
 
@@ -21,8 +22,11 @@ def trained(warm, tmp_path_factory):
     return folder
 
 
-def test_sft_lowers_the_loss(warm):
-    records = RunFolder(warm).read_metrics()
+def test_sft_lowers_the_loss(tmp_path):
+    write_tiny_policy(tmp_path / "tiny", 0)
+    flags = LOOKUP | {"steps": 120, "learning_rate": 5e-3}
+    agentrl("sft", model=tmp_path / "tiny", run_dir=tmp_path / "sft", **flags)
+    records = RunFolder(tmp_path / "sft").read_metrics()
     assert [record["step"] for record in records] == list(range(1, 121))
     assert records[-1]["loss"] < records[0]["loss"] / 4
 

@@ -7,6 +7,7 @@ import shutil
 import chex
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 
@@ -31,14 +32,20 @@ def stored(folder):
     return {name: x for file in files for name, x in safetensors.numpy.load_file(file).items()}
 
 
+def saved_numbers(folder):
+    """How many numbers the arrays in an Orbax folder hold, without its counters."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        arrays = jax.tree.leaves(checkpointer.restore(folder))
+    return sum(array.size for array in arrays if array.ndim)
+
+
 def test_a_lora_run_trains_and_saves_only_its_adapter_and_resumes(adapted, warm, tmp_path):
     first, second = RunFolder(adapted).read_metrics()
     assert 0 < first["kl"] < second["kl"] and second["logprob_gap"] < 1e-5
-    size = {
-        name: sum(f.stat().st_size for f in (adapted / name).rglob("d/*"))
-        for name in ("checkpoints/2", "reference")
-    }
-    assert size["checkpoints/2"] < size["reference"] / 4
+    # Of rank 2, in two layers: four projections of 64 by 64, and three of 64 by 192.
+    adapter = 2 * 2 * (4 * (64 + 64) + 3 * (64 + 192))
+    assert saved_numbers(adapted / "checkpoints/2/params") == adapter
+    assert saved_numbers(adapted / "checkpoints/2/optimizer") == 2 * adapter  # Adam's moments.
     chex.assert_trees_all_equal(weights(adapted)["embed_tokens"], weights(warm)["embed_tokens"])
     shutil.copytree(adapted, cut := tmp_path / "cut")
     shutil.rmtree(cut / "checkpoints/2")

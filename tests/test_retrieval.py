@@ -202,17 +202,19 @@ def test_concurrent_queries_share_requests_and_one_that_breaks_the_server_fails_
     assert max(len(request.body["queries"]) for request in requests) > 1
 
 
-def test_requests_shrink_until_a_slow_server_can_answer_them():
+def test_requests_shrink_until_a_slow_server_can_answer_them(skip_time):
     def answer(body):
-        return time.sleep(len(body["queries"]) > 4) or echo(body)
+        if len(body["queries"]) > 4:
+            skip_time(31)
+        return echo(body)
 
     with serving(answer) as (url, _), concurrent.futures.ThreadPoolExecutor(12) as pool:
-        client = Retriever(url, 1, ["trial"], 0.5, 0)
+        client = Retriever(url, 1, ["trial"], 30, 0)
         assert len({*pool.map(lambda i: client.search(str(i), 1)[0], range(12))}) == 12
 
 
 FAULTS = {
-    "slow": lambda body: time.sleep(0.6) or echo(body),
+    "slow": lambda body: echo(body),  # But after the timeout.
     "empty": lambda body: {"result": [[] for _ in body["queries"]]},
     "short": lambda body: {"result": []},
     "malformed": lambda body: {"result": [[{"document": 3}] for _ in body["queries"]]},
@@ -222,17 +224,20 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_passing_fault_is_waited_out_and_a_lasting_one_halts(fault):
+def test_a_passing_fault_is_waited_out_and_a_lasting_one_halts(fault, skip_time):
     def answer(body):
-        return script.pop(0)(body) if script else FAULTS[fault](body)
+        reply = script.pop(0) if script else FAULTS[fault]
+        if reply is FAULTS["slow"]:
+            skip_time(31)
+        return reply(body)
 
     def play(patience):
-        client = Retriever(url, 1, ["trial"], 0.3 if fault == "slow" else 30, patience)
+        client = Retriever(url, 1, ["trial"], 30, patience)
         return toys.play(toys.roomy(search(client.search, 1)), "<search>x</search>")
 
     with serving(answer) as (url, _):
         script = [echo, *[FAULTS[fault]] * 7, *[echo] * 9]
-        step = play(patience=60)
+        step = play(patience=600)
         assert (step.events, step.state.episode.texts("tool")) == (
             ["tool_calls"],
             ['Page 1: "T"\nx'],

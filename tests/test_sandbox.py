@@ -16,7 +16,7 @@ isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is n
 
 
 def run(code, **options):
-    return resolve(Sandbox(SandboxOptions(**options)).run(code))
+    return resolve(Sandbox(SandboxOptions(**{"code_timeout": 120} | options)).run(code))
 
 
 @pytest.mark.parametrize("unsafe", [pytest.param(False, marks=isolated), True])

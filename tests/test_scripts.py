@@ -69,11 +69,13 @@ def test_relaunch_deletes_nothing_that_may_hold_a_run(run, tmp_path):
     relaunch = [SCRIPTS / "relaunch.sh", *POD, "--type=v6e-8", "--poll=0.01", "--attempts=1"]
     assert "true or false" in run(*relaunch, "--delete=no", "--", "train").stderr
     assert "needs --run_dir=gs://" in run(*relaunch, "--delete", "--", "--run_dir=out").stderr
-    # The slice is up, and ssh fails.
-    gcloud = (
-        '#!/bin/sh\necho "$@" >> calls\ncase "$*" in *describe*) echo ACTIVE;; *) exit 1;; esac'
-    )
-    (tmp_path / "gcloud").write_text(gcloud)
-    assert run("timeout", "2", *relaunch, "--delete", "--", "--run_dir=gs://b").returncode == 124
+    # The slice is up, and ssh fails. The fifth failure ends the script, which would wait for ever.
+    (tmp_path / "gcloud").write_text("""#!/bin/sh
+echo "$@" >> calls
+case "$*" in *describe*) echo ACTIVE; exit;; esac
+[ "$(grep -c ' ssh ' calls)" -lt 5 ] || kill "$(cat pid)"
+exit 1""")
+    stoppable = ["sh", "-c", 'echo $$ > pid && exec timeout 300 "$@"', "sh"]
+    run(*stoppable, *relaunch, "--delete", "--", "--run_dir=gs://b")
     calls = (tmp_path / "calls").read_text()
-    assert " ssh " in calls and "delete" not in calls
+    assert calls.count(" ssh ") >= 5 and "delete" not in calls

@@ -139,32 +139,33 @@ def test_a_side_effect_runs_once_in_its_place_and_forbids_branching():
         tool(side_effects=True, cache=True)
 
 
-def test_a_late_coroutine_is_cancelled_and_not_tried_again():
+def test_a_late_coroutine_is_cancelled_and_not_tried_again(skip_time):
     tries, cancelled = itertools.count(), threading.Event()
 
     async def hang(x: int):
         """Hangs."""
         next(tries)
+        skip_time(31)
         try:
             await asyncio.Event().wait()
         finally:
             cancelled.set()
 
-    (outcome,) = toys.run_jobs([Job("", lambda: as_tool(hang).run(TASK, {"x": 1}))], timeout=0.2)
+    (outcome,) = toys.run_jobs([Job("", lambda: as_tool(hang).run(TASK, {"x": 1}))], timeout=30)
     assert outcome.timed_out and cancelled.wait(30) and next(tries) == 1
 
 
-def test_waiting_in_line_is_off_the_clock_and_an_exit_spares_the_loop():
+def test_waiting_in_line_is_off_the_clock_and_an_exit_spares_the_loop(skip_time):
     async def queue():
         with in_line():
-            await asyncio.sleep(1.5)
+            skip_time(31)
         return 1
 
     async def leave():
         raise SystemExit
 
-    jobs = [Job("", lambda: resolve(leave())), Job("", lambda: resolve(queue()))]
-    left, queued = toys.run_jobs(jobs, timeout=1)
+    (left,) = toys.run_jobs([Job("", lambda: resolve(leave()))])
+    (queued,) = toys.run_jobs([Job("", lambda: resolve(queue()))], timeout=30)
     assert "SystemExit" in left.error and queued.value == 1
 
 
