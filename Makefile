@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report
+.PHONY: test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -72,6 +72,11 @@ test-install: $(VENV)/.dev
 # Real processes on loopback: several hosts, kills, the launch scripts, and docs/reproduce.md.
 test-hosts test-crashes test-pod test-reproduce: test-%: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_$*.py
+
+# The shortest of those, for CI: a run on two hosts, and one that is killed while it saves.
+test-processes: $(VENV)/.dev
+	$(BIN)/pytest -q 'tests/heavy/test_hosts.py::test_hosts_match_one_process[two]' \
+		tests/heavy/test_crashes.py::test_a_sigkill_during_a_save_changes_nothing
 
 test-gcs: $(VENV)/.dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[gcs]'

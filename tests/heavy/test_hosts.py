@@ -42,7 +42,9 @@ def assert_same_run(folder, alone, warm):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "per_host", "mesh"), [(2, 2, "fsdp=2,tensor=2"), (4, 1, "data=2,fsdp=2")]
+    ("hosts", "per_host", "mesh"),
+    [(2, 2, "fsdp=2,tensor=2"), (4, 1, "data=2,fsdp=2")],
+    ids=["two", "four"],
 )
 def test_hosts_match_one_process(hosts, per_host, mesh, alone, warm, processes, tmp_path):
     flags = RUN | {"model": warm, "run_dir": tmp_path, "mesh": mesh, "per_host": per_host}
