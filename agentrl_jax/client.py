@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from agentrl_jax.agents import agent_file
+from agentrl_jax.agents.program import OVERLONG
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs import Environment, Episode, Task
@@ -14,7 +15,7 @@ from agentrl_jax.serving.completions import Completions
 from agentrl_jax.serving.loop import play
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.protocols import ToolSchema
-from agentrl_jax.tools.tool import as_tool
+from agentrl_jax.tools.tool import Tool, as_tool
 
 __all__ = ["Agent"]
 
@@ -41,32 +42,53 @@ class Agent:
         temperature: float = 0.0,
         tool_timeout: float = 60.0,
     ):
-        if not (agent := agent_file.read(folder := Path(folder).expanduser())):
+        folder = Path(folder).expanduser()
+        agent = agent_file.read(folder)
+        if agent is None:
             raise UsageError(
-                f"{folder} has no {agent_file.AGENT_FILE}. Export a run with an --env."
+                f"{folder} has no {agent_file.AGENT_FILE}. Export a run that has an environment."
             )
         if agent["world"] or agent["rebuilds_context"]:
-            raise UsageError("This policy needs its environment. Use `agentrl chat --endpoint`.")
-        given = {tool.schema.name: tool for tool in map(as_tool, tools)}
-        if given.keys() != (wanted := {entry["name"] for entry in agent["tools"]}):
-            raise UsageError(f"The policy knows the tools {sorted(wanted)}, not {sorted(given)}.")
-        as_trained = [
-            dataclasses.replace(
-                given[entry["name"]],
-                schema=ToolSchema(*(entry[name] for name in ToolSchema._fields)),
-                side_effects=entry["side_effects"] or given[entry["name"]].side_effects,
+            raise UsageError(
+                "This policy needs its environment. Use the command `agentrl chat`, "
+                "with an `endpoint`."
             )
-            for entry in agent["tools"]
-        ]
-        names = "system_prompt", "instruction", "protocol", "answer_format"
-        env = Environment(tools=as_trained, **{name: agent[name] for name in names})
+        env = Environment(
+            tools=_as_trained(tools, agent["tools"]),
+            system_prompt=agent["system_prompt"],
+            instruction=agent["instruction"],
+            protocol=agent["protocol"],
+            answer_format=agent["answer_format"],
+        )
         chat = Chat.load(folder).with_arguments(agent["chat_template_args"])
         self._rules = Rules(env, chat, Limits(**agent["limits"]), agent["context"])
-        self._sample, self._timeout = Completions(url, chat, model, temperature), tool_timeout
+        self._server = Completions(url, chat, model, temperature)
+        self._tool_timeout = tool_timeout
 
     def ask(self, question: str | Task) -> Episode:
         """Plays one episode. Pass a `Task` if the tools read its columns."""
         task = Task(question) if isinstance(question, str) else question
-        if not self._rules.fits(task):
+        finish = play(self._rules, self._server, task, self._tool_timeout).finish
+        if finish.reason == OVERLONG:
             raise UsageError(f"The prompt is over {self._rules.longest_prompt} tokens.")
-        return play(self._rules, self._sample, task, self._timeout).state.episode
+        return finish.episode
+
+
+def _as_trained(
+    functions: Sequence[Callable[..., Any]], described: Sequence[Mapping[str, Any]]
+) -> list[Tool]:
+    """The functions as tools, in the order and with the schemas that the policy knows."""
+    given = {}
+    for function in functions:
+        tool = as_tool(function)
+        given[tool.schema.name] = tool
+    known = {entry["name"] for entry in described}
+    if given.keys() != known:
+        raise UsageError(f"The policy knows the tools {sorted(known)}, not {sorted(given)}.")
+    tools = []
+    for entry in described:
+        tool = given[entry["name"]]
+        schema = ToolSchema(**{field: entry[field] for field in ToolSchema._fields})
+        side_effects = entry["side_effects"] or tool.side_effects
+        tools.append(dataclasses.replace(tool, schema=schema, side_effects=side_effects))
+    return tools

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import chex
@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax import estimators
-from agentrl_jax.agents.demonstrations import play
+from agentrl_jax.agents.demonstrations import begin, play
 from agentrl_jax.agents.path_state import PathState
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
+from agentrl_jax.envs.episode import Episode
 from agentrl_jax.text.chat import Chat
 
 __all__ = ["check_branching", "check_credit", "check_environment", "check_loss"]
@@ -49,19 +50,22 @@ def check_environment(
         tasks = [env.generate(f"check/{i}") for i in range(_GENERATED_TASKS)]
         assert tasks[0] == env.generate("check/0"), "`generate` must depend only on its name."
     assert moves or env.demonstrate, "The environment has no demonstration, so pass moves."
-    script, chat, rewards = (
-        env.demonstrate or (lambda *_: ()),
-        Chat(_Characters(), _TEMPLATE, []),
-        [],
-    )
+    chat = Chat(_Characters(), _TEMPLATE, [])
+    rewards = []
     try:
         for task in tasks:
-            own = [*(moves or script(task, random.Random(0)))]
-            limits = Limits(_PLENTY, _PLENTY, len(own) + 1, max_observation_tokens=_PLENTY)
-            rewards.append(_check_task(Rules(env, chat, limits, 2 * _PLENTY), task, own))
-        return rewards
+            script = list(moves or _demonstration(env, task))
+            limits = Limits(
+                max_prompt_tokens=_PLENTY,
+                max_response_tokens=_PLENTY,
+                max_turns=len(script) + 1,
+                max_observation_tokens=_PLENTY,
+            )
+            rules = Rules(env, chat, limits, model_context=2 * _PLENTY)
+            rewards.append(_check_task(rules, task, script))
     except (UsageError, ValueError) as error:
         raise AssertionError(str(error)) from error
+    return rewards
 
 
 def check_credit(credit: Callable[[estimators.Turns], estimators.Credit]) -> None:
@@ -118,38 +122,57 @@ def check_loss(loss: Callable[..., estimators.LossOutput]) -> None:
     assert (rising[mask] < 0).all(), "A positive advantage must raise the log-probability."
 
 
-def _check_task(rules: Rules, task: Task, moves: list[Move]) -> float:
-    def finish(state: PathState, rest: Sequence[Move]) -> tuple[Any, float]:
-        state = play(rules, state, [*rest, Move()])[1]
-        assert state.episode.end, "The episode does not end."
-        return state.episode, rules.scorer(state, training=True).function().reward
+def _demonstration(env: Environment, task: Task) -> Iterable[Move]:
+    assert env.demonstrate
+    return env.demonstrate(task, random.Random(0))
 
-    states = [rules.start(task)[0]]
+
+def _check_task(rules: Rules, task: Task, moves: list[Move]) -> float:
+    states = [begin(rules, task).state]
     for move in moves:
-        states.append(play(rules, states[-1], [move])[1])
-    whole, tools = finish(states[-1], []), rules.dialogue.tools.values()
-    finish(states[0], [])
-    if rules.env.fork and not any(tool.side_effects for tool in tools):
+        states.append(play(rules, states[-1], [move]).state)
+    whole = _play_out(rules, states[-1], [])
+    _play_out(rules, states[0], [])
+    has_side_effects = any(tool.side_effects for tool in rules.dialogue.tools.values())
+    if rules.env.fork and not has_side_effects:
         for turn, state in enumerate(states[:-1]):
-            branch = finish(state, moves[turn:])
+            branch = _play_out(rules, state, moves[turn:])
             assert branch == whole, f"A branch at turn {turn + 1} gave {branch}, not {whole}."
-    return whole[1]
+    _, reward = whole
+    return reward
+
+
+def _play_out(rules: Rules, state: PathState, moves: Sequence[Move]) -> tuple[Episode, float]:
+    """The episode and its reward, after `moves` and then an empty turn."""
+    state = play(rules, state, [*moves, Move()]).state
+    assert state.episode.end, "The episode does not end."
+    score = rules.scorer(state, training=True).function()
+    return state.episode, score.reward
 
 
 class _Characters:
-    """A tokenizer with one token per character."""
+    """A tokenizer with one token per character, and an end token after those."""
 
-    size, special = 0x110001, {"<|end|>": 0x110000}
+    _END_TEXT = "<|end|>"
+    _END = 0x110000
+
+    def __init__(self) -> None:
+        self.size = self._END + 1
+        self.special = {self._END_TEXT: self._END}
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
-        parts = text.split("<|end|>") if special else [text]
-        return [i for part in parts for i in (*map(ord, part), self.size - 1)][:-1]
+        first, *others = text.split(self._END_TEXT) if special else [text]
+        tokens = [ord(character) for character in first]
+        for part in others:
+            tokens += [self._END, *self.encode(part)]
+        return tokens
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        return "".join("<|end|>" * special if i == self.size - 1 else chr(i) for i in ids)
+        end_text = self._END_TEXT if special else ""
+        return "".join(end_text if token == self._END else chr(token) for token in ids)
 
     def token_texts(self) -> list[str]:
-        return [self.decode([i], special=True) for i in range(self.size)]
+        return [self.decode([token], special=True) for token in range(self.size)]
 
 
 def _trees() -> Iterator[estimators.Turns]:

@@ -31,8 +31,8 @@ def test_w1_is_played_whole_and_traced_with_named_scopes(toy_folder, tmp_path):
 
     (trace,) = (path.read_bytes() for path in tmp_path.glob("profile/**/*.xplane.pb"))
     for name in (
-        "Engine.grow",
-        "_Loop.decode",
+        "Engine.collect",
+        "Scheduler.decode",
         "Updater.train",
         "/mlp/",
         "sampling/",

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 
 from agentrl_jax import testing
-from agentrl_jax.agents.demonstrations import demonstrate
+from agentrl_jax.agents.demonstrations import begin, demonstrate
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.documents import Document
 from agentrl_jax.envs import Environment, GymWorld, Move, Step, Task
@@ -170,7 +170,7 @@ def test_a_picture_keeps_what_it_marks_by_colour_and_reaching_the_goal_solves():
 def test_slippery_frozenlake_has_a_map_per_task_and_replays_exactly():
     env = gym.frozenlake(slippery=True)
     tasks = [env.generate(str(i)) for i in range(8)]
-    assert len({toys.roomy(env).start(task)[0].world.opening for task in tasks}) > 5
+    assert len({begin(toys.roomy(env), task).state.world.opening for task in tasks}) > 5
     moves = [Move("action", {"action": move}) for move in ("down", "right") * 3]
     assert set(testing.check_environment(env, tasks, moves)) == {-1, 0}
 
@@ -186,7 +186,7 @@ def test_an_environment_names_a_bad_field():
 def test_evaluation_puzzles_are_never_trained_on(make):
     rules = toys.roomy(env := make())
     train, test = (
-        {tuple(rules.start(env.generate(f"{split}/{i}"))[1]) for i in range(40)}
+        {tuple(rules.prompt(env.generate(f"{split}/{i}"))) for i in range(40)}
         for split in ("train", "eval")
     )
     assert len(test) > 3 and not train & test

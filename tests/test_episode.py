@@ -1,7 +1,9 @@
+import dataclasses
+
 import pytest
 
 from agentrl_jax.agents.observations import CUT_MARK
-from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.program import Sampled
 from agentrl_jax.agents.rules import LIMIT_NOTICE
 from agentrl_jax.envs.episode import End
 from tests import toys
@@ -51,21 +53,23 @@ def test_an_observation_that_reaches_the_response_limit_makes_a_leaf():
 
 def test_a_turn_ends_at_its_limit():
     rules = roomy(max_turn_tokens=2)
-    state, _ = rules.start(toys.task())
-    assert rules.budget(state) == 2
-    assert rules.after_segment(state, toys.ids("x", "y"), False).state.episode.end == End.TURN_LIMIT
+    first = rules.start(toys.task())
+    assert first.request.budget == 2
+    step = rules.resume(first.state, Sampled(toys.ids("x", "y"), stopped=False))
+    assert step.state.episode.end == End.TURN_LIMIT
 
 
 def test_an_observation_that_cannot_fit_ends_the_episode():
     rules = toys.rules(toy_env(lambda query: "y" * 28))
-    step = play(rules, "<search>x</search>", state=PathState(toys.task(), 117))
+    state = dataclasses.replace(rules.start(toys.task()).state, context_tokens=117)
+    step = play(rules, "<search>x</search>", state=state)
     assert (step.state.episode.end, step.tokens) == (End.CONTEXT_FULL, ())
     assert toys.score(rules, step).reward in (0, 0.5, 1)
 
 
 def test_an_observation_that_overflows_is_cut_to_leave_room_to_answer():
     rules = toys.rules(toy_env(lambda query: "y" * 500), 300)
-    assert rules.budget(play(rules, CALL).state) == 100
+    assert play(rules, CALL).request.budget == 100
 
 
 @pytest.mark.parametrize("character", ["y", "汉"])

@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+from agentrl_jax.agents.program import TRAINING
 from agentrl_jax.rollout.engine import step_key
 from agentrl_jax.rollout.growth import Growth
 from tests import toys
@@ -15,13 +16,10 @@ def test_other_trees_finish_while_a_tool_holds_one_up():
     env = toy_env(lambda query: "late" if next(calls) else str(others_done.wait(30)))
     devices, tasks = toys.replicas(), [toys.task(i) for i in range(6)]
     engine = toys.engine(devices=devices, growth=TREE, using=toys.rules(env), decode_slots=2)
-    rollouts, _ = engine.grow(
-        devices.share(says("<search>", "x", "</search>")),
-        tasks,
-        step_key(0, 1),
-        training=True,
-        on_tree=lambda: next(finished) == 5 and others_done.set(),
-    )
+    engine.load(devices.share(says("<search>", "x", "</search>")))
+    engine.submit(dict(enumerate(tasks)), step_key(0, 1), TRAINING)
+    grown = engine.collect(on_tree=lambda: next(finished) == 5 and others_done.set())
+    rollouts = grown.rollouts.values()
     assert sum("True" in toys.text(rollout.tree.tokens) for rollout in rollouts) == 1
 
 

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from agentrl_jax.agents.program import CONTINUE
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment, Task, tool
@@ -81,7 +82,7 @@ def test_what_is_written_is_read_back_and_every_tool_is_in_the_prompt(protocol):
     spoken = rules.dialogue.protocol
     for call in (ToolCall("add", {"a": 1, "b": 2}), ToolCall("shout", {"text": 'a "b"\nc'})):
         assert spoken.parse(spoken.write(call, "Hm."), closed=protocol == "json") == [call]
-    prompt = toys.text(rules.start(TASK)[1])
+    prompt = toys.text(rules.prompt(TASK))
     assert all(word in prompt for word in ("Weighs some items.", "how many.", "kg", "Shouts."))
 
 
@@ -202,13 +203,13 @@ def native(call="<tool_call>{{ call.function | tojson }}</tool_call>", **argumen
 
 def test_native_calls_use_the_template_which_never_rewrites_the_history():
     rules, turn = native(), "<think>x</think>y" + json_call("shout", text="a") * 2 + END
-    prompt = toys.text(rules.start(TASK)[1])
+    prompt = toys.text(rules.prompt(TASK))
     listed = json.loads(prompt.partition("<tools>")[2].partition("</tools>")[0])
     assert listed["function"]["name"] == "shout" and "You can call" not in prompt
     step = play(rules, turn, question=TASK)
     results = "\n<tool_response>\nA\n</tool_response>" * 2
     assert toys.text(step.tokens) == f"\n<|im_start|>user{results}{END}\n<|im_start|>assistant\n"
-    assert not step.context  # So the next turn starts with the very ids of this one.
+    assert step.request.context == CONTINUE  # So the next turn sees the very ids of this one.
     assert "<think>x" not in rules.chat.render(step.state.episode.messages)
 
 
@@ -230,7 +231,7 @@ def test_llama_3_calls_are_the_whole_message_and_unknown_forms_are_refused():
 def test_template_arguments_reach_every_turn_and_a_misspelt_one_is_refused():
     rules = native(enable_thinking=False)
     step = play(rules, json_call("shout", text="a") + END)
-    for tokens in (rules.start(TASK)[1], step.tokens):
+    for tokens in (rules.prompt(TASK), step.tokens):
         assert toys.text(tokens).endswith("assistant\n<think></think>")
     with pytest.raises(UsageError, match="takes no 'thinking'"):
         native(thinking=False)
@@ -245,4 +246,5 @@ def test_nothing_follows_a_side_effect_that_is_late():
     turn = rules.chat.tokenizer.encode(json_call("send") * 2 + END, special=True)
     state = rules.after_segment(rules.start(TASK)[0], turn, True).state
     step = rules.after_calls(state, [Outcome(error="late", timed_out=True)])
-    assert (step.jobs, step.state.episode.end) == ((), End.TOOL_FAILURE)
+    assert [job.name for job in step.request.jobs] == ["The scorer"]
+    assert step.state.episode.end == End.TOOL_FAILURE

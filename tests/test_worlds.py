@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from agentrl_jax import estimators
-from agentrl_jax.agents.demonstrations import demonstrate
+from agentrl_jax.agents.demonstrations import begin, demonstrate
 from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.envs import Environment, Move, Step
 from agentrl_jax.envs.environment import refuse_side_effects
@@ -69,8 +69,9 @@ def test_every_branch_continues_from_its_own_fork_point(fork):
     assert fork == "copy" or Walk.open == 0
     assert max(np.bincount(r.tree.parent[r.tree.parent > 0]).max() for r in rollouts) > 1
     ends = set()
-    for task, tree, episodes, scores in rollouts:
-        for leaf, episode in episodes.items():
+    for rollout in rollouts:
+        task, tree, scores = rollout.task, rollout.tree, rollout.scores
+        for leaf, episode in rollout.episodes.items():
             actions = [text[len("<action>")] for text in episode.texts("assistant")]
             rng = random.Random(zlib.crc32(task.question.encode()))
             seen = ["".join(actions[: i + 1]) + str(rng.randrange(10)) for i in range(len(actions))]
@@ -129,9 +130,9 @@ def test_a_world_that_cannot_be_copied_or_reset_is_named():
 
     rules = roomy(walk(world=Locked))
     with pytest.raises(Halt, match=r"reset failed: KeyError.*test_worlds.py, line"):
-        rules.start(toys.task())
+        begin(rules, toys.task())
     with pytest.raises(Halt, match='fork="replay"'):
-        rules.start(dataclasses.replace(toys.task(), columns={"opening": ""}))
+        begin(rules, dataclasses.replace(toys.task(), columns={"opening": ""}))
 
 
 def last_seen(task, episode):
@@ -173,6 +174,6 @@ def test_a_demonstration_is_rebuilt_like_a_rollout():
 def test_the_built_in_memory_keeps_the_opening_and_idling_is_scored_as_such():
     rules = roomy(walk(context=from_memory))
     step = play(rules, "<think>hm</think><action>x</action>")
-    assert "Where?\n\ngo\n<action>x</action>\nx" in toys.text(step.context)
+    assert "Where?\n\ngo\n<action>x</action>\nx" in toys.text(step.request.context.tokens)
     idle = play(rules, END, state=step.state)
     assert rules.notes(step.state, idle.state).annotations == {"score": -1}

@@ -10,17 +10,21 @@ import jax
 import numpy as np
 import tokenizers
 
+from agentrl_jax.agents.demonstrations import begin
+from agentrl_jax.agents.program import TRAINING, RunJobs, Sampled
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes
+from agentrl_jax.models.model import Model
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.rollout.together import grow_together
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.protocols import ToolSchema
 from agentrl_jax.text.tokenizer import load_tokenizer
@@ -157,22 +161,39 @@ def rules(env=None, context=CONFIG.max_position_embeddings, **limits):
 
 
 def replicas(mesh=1, kernels=None):
-    """`mesh` is a value of `--mesh`, or a number of replicas. `kernels` are interpreted."""
+    """`mesh` is the text of a mesh, or a number of replicas. `kernels` are interpreted."""
     parsed = MeshReplicas.parse(f"data={mesh}" if isinstance(mesh, int) else mesh)
     return MeshReplicas(parsed.mesh, Chip("cpu", 2**31, kernels, interpret=True))
 
 
+def model(params=None, config=CONFIG, devices=None):
+    """A `Model` with the toy tokenizer. Unless others are given, its weights are the searcher's."""
+    return Model(
+        config=config,
+        chat=chat(),
+        dtype="float32",
+        replicas=devices or replicas(),
+        read_params=lambda: params or searcher(config),
+    )
+
+
 def engine(*, devices, config=CONFIG, growth=None, using=None, sampling=None, **options):
-    parts = using or rules(), growth or Growth(), sampling or Sampling()
-    options = EngineOptions(**{"decode_slots": 16} | options)
-    return Engine(config, "float32", devices, *parts, options, most_trees=8)
+    return Engine(
+        model(config=config, devices=devices),
+        using or rules(),
+        growth or Growth(),
+        sampling or Sampling(),
+        EngineOptions(**{"decode_slots": 16} | options),
+        most_trees=8,
+    )
 
 
 def grow(params, *, trees=1, devices=None, **options):
     """Rollouts and counts from a fresh engine."""
-    devices, tasks = devices or replicas(), [task(i) for i in range(trees)]
+    devices = devices or replicas()
+    tasks = [task(i) for i in range(trees)]
     grower = engine(devices=devices, **options)
-    return grower.grow(devices.share(params), tasks, step_key(0, 1), training=True)
+    return grow_together(grower, devices.share(params), tasks, step_key(0, 1), TRAINING)
 
 
 def path(tree, leaf, field="tokens"):
@@ -195,12 +216,13 @@ def random_tree(rng, size=8):
 
 def play(rules, *segments, state=None, question=None):
     """Plays whole segments, as if a policy had sampled them. Returns the last transition."""
-    state = state or rules.start(question or Task("Where?", ("Paris",), "toy"))[0]
+    state = state or begin(rules, question or Task("Where?", ("Paris",), "toy")).state
     for segment in segments:
-        step = rules.after_segment(state, rules.chat.tokenizer.encode(segment, special=True), True)
+        tokens = rules.chat.tokenizer.encode(segment, special=True)
+        step = rules.resume(state, Sampled(tokens, stopped=True))
         events = [*step.events]
-        while step.jobs:
-            step = rules.after_calls(step.state, run_jobs(step.jobs))
+        while isinstance(step.request, RunJobs) and not step.state.episode.end:
+            step = rules.resume(step.state, run_jobs(step.request.jobs))
             events += step.events
         state = step.state
     return step._replace(events=events)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.program import Finish, RunJobs, Sample, Sampled, Transition
 from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError, blamed
 from agentrl_jax.data.tasks import Task
@@ -15,51 +16,62 @@ from agentrl_jax.tools.executor import Outcome
 
 
 class Span(NamedTuple):
-    """If it is `fresh`, the tokens from here on see none before."""
+    """A stretch of an example. If it is `fresh`, the tokens from here on see none before."""
 
     tokens: Sequence[int]
     trained: bool
     fresh: bool = False
 
 
-def demonstrate(rules: Rules, task: Task, rng: random.Random) -> list[Span] | None:
+class Scripted(NamedTuple):
+    """What some moves led to. There are no `spans` if the limits did not allow them all."""
+
+    spans: list[Span] | None
+    state: PathState
+
+
+def demonstrate(program: Rules, task: Task, rng: random.Random) -> list[Span] | None:
     """The prompt and the spans after it, or None if the limits do not let the script finish."""
-    assert rules.env.demonstrate
-    if not rules.fits(task):
+    assert program.env.demonstrate
+    name = f"The demonstration for {task.question!r:.60}"
+    with blamed(name):
+        first = begin(program, task)
+        if isinstance(first.request, Finish):
+            return None
+        spans, state = play(program, first.state, program.env.demonstrate(task, rng))
+    if program.dialogue.worlds and state.world:
+        program.dialogue.worlds.leave(state.world)
+    if spans is None:
         return None
-    with blamed(f"The demonstration for {task.question!r:.60}"):
-        state, prompt = rules.start(task)
-        spans, state = play(rules, state, rules.env.demonstrate(task, rng))
-    if state.world and rules.dialogue.worlds:
-        rules.dialogue.worlds.leave(state.world)
-    if spans == []:
-        raise UsageError(f"The demonstration for {task.question!r:.60} has no moves.")
-    return spans and [Span(prompt, False), *spans]
+    if not spans:
+        raise UsageError(f"{name} has no moves.")
+    return [Span(first.tokens, trained=False), *spans]
 
 
-def play(
-    rules: Rules, state: PathState, moves: Iterable[Move]
-) -> tuple[list[Span] | None, PathState]:
-    """Plays moves by the rules, so that they look just like a rollout."""
-    spans, dialogue = list[Span](), rules.dialogue
+def begin(rules: Rules, task: Task) -> Transition:
+    """Starts a task and resets its world, on this thread. The result's tokens are the prompt."""
+    return _run_jobs(rules, rules.start(task))
+
+
+def play(rules: Rules, state: PathState, moves: Iterable[Move]) -> Scripted:
+    """Plays moves as if a policy had sampled them. Jobs run on this thread; nothing is scored."""
+    spans = []
     for move in moves:
-        tokens = rules.chat.tokenizer.encode(dialogue.write(move))
-        if not (move.tool and dialogue.protocol.stop_strings):
-            tokens.append(rules.chat.end_of_turn)
+        tokens = _tokens_of(rules, move)
         if state.episode.end == End.FINISHED:
             break
         if state.episode.end or len(tokens) > rules.budget(state):
-            return None, state
-        step = rules.after_segment(state, tokens, stopped=True)
-        while step.jobs:
-            step = rules.after_calls(step.state, [Outcome(job.function()) for job in step.jobs])
-        if "calls_past_limit" in step.events:
-            return None, state
-        if error := next((call.error for call in step.state.requests if call.error), None):
-            raise UsageError(f"A demonstration's call of {move.tool} is invalid: {error}.")
-        state = step.state
-        spans += [Span(tokens, True), Span(step.context or step.tokens, False, bool(step.context))]
-    return spans, state
+            return Scripted(None, state)
+        transition = _run_jobs(rules, rules.resume(state, Sampled(tokens, stopped=True)))
+        if "calls_past_limit" in transition.events:
+            return Scripted(None, state)
+        state = transition.state
+        for call in state.requests:
+            if call.error:
+                raise UsageError(f"A demonstration's call of {move.tool} is invalid: {call.error}.")
+        spans.append(Span(tokens, trained=True))
+        spans.append(_given_span(transition))
+    return Scripted(spans, state)
 
 
 def conversation_spans(chat: Chat, messages: Sequence[Message]) -> list[Span]:
@@ -70,8 +82,32 @@ def conversation_spans(chat: Chat, messages: Sequence[Message]) -> list[Span]:
         if message["role"] != "assistant":
             between.append(message)
             continue
-        context = chat.follow_up(between, closed=True) if spans else chat.prompt(between)
+        given = chat.follow_up(between, closed=True) if spans else chat.prompt(between)
         reply = [*chat.tokenizer.encode(message["content"]), chat.end_of_turn]
-        spans += [Span(context, False), Span(reply, True)]
+        spans.append(Span(given, trained=False))
+        spans.append(Span(reply, trained=True))
         between = []
     return spans
+
+
+def _run_jobs(rules: Rules, transition: Transition) -> Transition:
+    while isinstance(transition.request, RunJobs) and not transition.state.episode.end:
+        outcomes = [Outcome(job.function()) for job in transition.request.jobs]
+        transition = rules.resume(transition.state, outcomes)
+    return transition
+
+
+def _tokens_of(rules: Rules, move: Move) -> list[int]:
+    tokens = rules.chat.tokenizer.encode(rules.dialogue.write(move))
+    ends_with_stop_string = move.tool and rules.dialogue.protocol.stop_strings
+    if not ends_with_stop_string:
+        tokens.append(rules.chat.end_of_turn)
+    return tokens
+
+
+def _given_span(transition: Transition) -> Span:
+    """The observation that follows a move, or the rebuilt prompt that takes its place."""
+    request = transition.request
+    if isinstance(request, Sample) and request.context.turn is None:
+        return Span(request.context.tokens, trained=False, fresh=True)
+    return Span(transition.tokens, trained=False)

@@ -1,14 +1,15 @@
-"""Where a path stands, and what the rules say happens next."""
+"""Where a path stands under the rules of an environment."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from agentrl_jax.agents.program import EVALUATION, Mode
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.worlds import Snapshot
 from agentrl_jax.text.protocols import ToolCall
-from agentrl_jax.tools.executor import Job, Outcome
+from agentrl_jax.tools.executor import Outcome
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,19 +18,24 @@ class PathState:
 
     Attributes:
       task: the question.
-      context_tokens: what the model sees now.
+      context_tokens: how many the model sees now.
       episode: the part that a reward sees.
-      turn_tokens: sampled in the current turn.
+      mode: how it is played.
+      turn_start: the state in which the current turn opened. None before the first.
+      turn_tokens: how many were sampled in the current turn.
       response: the policy's text, with empty observations, so that no page can earn a reward.
       closed: whether the last segment ended with an end token.
-      requests, results: this turn's calls, and the outcomes of the first so many.
+      requests: the calls of the last turn that made any.
+      results: the outcomes of the first so many of those.
       world: after the last action.
-      turn_reward: what the world has paid in this turn.
+      turn_reward: what the world has paid in the current turn.
     """
 
     task: Task
-    context_tokens: int
+    context_tokens: int = 0
     episode: Episode = dataclasses.field(default_factory=Episode)
+    mode: Mode = EVALUATION
+    turn_start: "PathState | None" = dataclasses.field(default=None, repr=False, compare=False)
     turn_tokens: int = 0
     response: str = ""
     closed: bool = False
@@ -38,32 +44,20 @@ class PathState:
     world: Snapshot | None = None
     turn_reward: float = 0.0
 
-    def recorded(self, **changes: Any) -> "PathState":
+    @property
+    def unanswered(self) -> tuple[ToolCall, ...]:
+        return self.requests[len(self.results) :]
+
+    def with_episode(self, **changes: Any) -> "PathState":
         return dataclasses.replace(self, episode=dataclasses.replace(self.episode, **changes))
 
-    def longer(self, tokens: int, role: str = "", *texts: str) -> "PathState":
-        """With more tokens in its response, and the messages that they stand for."""
-        messages = (*self.episode.messages, *({"role": role, "content": text} for text in texts))
-        grown = dataclasses.replace(self, context_tokens=self.context_tokens + tokens)
-        total = self.episode.response_tokens + tokens
-        return grown.recorded(messages=messages, response_tokens=total)
-
-
-class Transition(NamedTuple):
-    """What happens next.
-
-    Attributes:
-      state: the new one.
-      tokens: to append to the context, untrained.
-      opens_turn: whether a new turn starts after `tokens`.
-      jobs: to run, and to pass to `after_calls`, before anything else.
-      events: names from `rules.EVENTS`.
-      context: if set, the new turn sees these tokens and none before them.
-    """
-
-    state: PathState
-    tokens: Sequence[int] = ()
-    opens_turn: bool = False
-    jobs: Sequence[Job] = ()
-    events: Sequence[str] = ()
-    context: Sequence[int] = ()
+    def extended(self, tokens: int, role: str = "", texts: Sequence[str] = ()) -> "PathState":
+        """With so many more tokens in its response, and the messages that they stand for."""
+        added = [{"role": role, "content": text} for text in texts]
+        episode = dataclasses.replace(
+            self.episode,
+            messages=(*self.episode.messages, *added),
+            response_tokens=self.episode.response_tokens + tokens,
+        )
+        context_tokens = self.context_tokens + tokens
+        return dataclasses.replace(self, context_tokens=context_tokens, episode=episode)

@@ -1,281 +1,275 @@
-"""The rules of an episode: what follows a sampled segment, and when the episode ends.
+"""The program that plays an environment: what follows a sampled segment, and when a path ends."""
 
-A `PathState` is immutable, so a branch forks one by keeping it. The rules never run a tool. They
-hand out jobs, and take the outcomes back.
-"""
-
-import copy
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
+from agentrl_jax.agents import calls
 from agentrl_jax.agents.dialogue import Dialogue, opening
-from agentrl_jax.agents.notes import Notes, notes_on
+from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.notes import notes_on_prompt, notes_on_turn
 from agentrl_jax.agents.observations import LONGEST_TOKEN, fit
-from agentrl_jax.agents.path_state import PathState, Transition
-from agentrl_jax.base.errors import blamed
-from agentrl_jax.base.options import Options, option
+from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.program import (
+    CONTINUE,
+    EVALUATION,
+    OVERLONG,
+    POLICY,
+    UNSCORED,
+    Context,
+    Finish,
+    Mode,
+    Notes,
+    Program,
+    Request,
+    Result,
+    RunJobs,
+    Sample,
+    Sampled,
+    Stops,
+    Transition,
+)
+from agentrl_jax.base.errors import Halt, blamed
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs import scoring
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.envs.worlds import ACTION
-from agentrl_jax.text.chat import Chat
-from agentrl_jax.text.protocols import ToolCall
-from agentrl_jax.text.stops import stop_table
+from agentrl_jax.text.chat import Chat, Message
 from agentrl_jax.tools.executor import Job, Outcome
 
 LIMIT_NOTICE = "No tool calls are left. Give your final answer now."
-# What a transition can report; each is a metric.
-EVENTS = (
-    "tool_calls",
-    "reused_calls",
-    "tool_failures",
-    "tool_timeouts",
-    "invalid_calls",
-    "calls_past_limit",
-    "observations_cut",
-)
 _ROOM_TO_ANSWER = 100  # Tokens left free when an observation is cut to fit the context.
 
 
-@dataclasses.dataclass(frozen=True)
-class Limits(Options):
-    max_prompt_tokens: int = option(2000, "Longer prompts are counted and left out.", low=1)
-    max_response_tokens: int = option(6192, "Per path, observations included.", low=1)
-    max_turns: int = option(6, "Turns per path that may call tools; the answer follows.", low=0)
-    max_turn_tokens: int | None = option(None, "Sampled tokens per turn. Unset: no limit.", low=1)
-    max_observation_tokens: int = option(1024, "Longer observations are cut.", low=16)
+class Rules(Program):
+    """An environment, played in a model's tokens under limits. Its states are `PathState`s.
 
-
-class Rules:
-    """An environment, played in a model's tokens under limits.
-
-    Attributes:
-      cut_after: if set, a path is cut after so many turns with calls.
+    An episode resets the world, if there is one. Then each turn samples a segment, runs the calls
+    in it, and appends their results. Once the episode has an end, it is scored.
     """
 
-    cut_after: int | None = None
-
     def __init__(self, env: Environment, chat: Chat, limits: Limits, model_context: int):
-        self.env, self.chat, self.dialogue = env, chat, Dialogue(env, chat)
-        self.set_limits(limits, model_context)
-        if env.context:  # Each rebuilt prompt counts as response, so a path can outgrow the model.
-            self.longest_response = limits.max_response_tokens
-
-    def set_limits(self, limits: Limits, model_context: int) -> None:
+        self.env = env
+        self.chat = chat
         self.limits = limits
-        self.context = min(limits.max_prompt_tokens + limits.max_response_tokens, model_context)
-        self.longest_prompt = min(limits.max_prompt_tokens, self.context - 1)
-        self.longest_response = min(limits.max_response_tokens, self.context)
-        self.depth = limits.max_turns + 1
+        self.dialogue = Dialogue(env, chat)
+        stops = Stops(strings=tuple(self.dialogue.protocol.stop_strings), tokens=chat.eos_ids)
+        sizes = limits.sizes(model_context, rebuilds_context=env.context is not None)
+        super().__init__(stops=[stops], tokenizer=chat.tokenizer, **sizes)
 
-    def capped(self, *, max_turns: int | None = None, cut_after: int | None = None) -> "Rules":
-        """The same rules with fewer turns. Sizes stay, so that the compiled programs serve."""
-        rules = copy.copy(self)
-        rules.limits = dataclasses.replace(
-            self.limits, max_turns=max_turns or self.limits.max_turns
-        )
-        rules.cut_after = cut_after or self.cut_after
-        return rules
+    def start(self, task: Task, mode: Mode = EVALUATION) -> Transition:
+        state = PathState(task, mode=mode)
+        if self._is_far_too_long(task):
+            return Transition(state, Finish(OVERLONG))
+        if self.dialogue.worlds:
+            reset = functools.partial(self.dialogue.worlds.start, task)
+            return Transition(state, RunJobs([Job("The world's reset", reset)]))
+        return self._first_turn(state)
 
-    def notes(self, before: PathState, after: PathState) -> Notes:
-        return notes_on(self.env, before, after)
+    def resume(self, state: PathState, result: Result) -> Transition:
+        if isinstance(result, Sampled):
+            return self.after_segment(state, result.tokens, result.stopped)
+        if state.turn_start is None:
+            return self._after_reset(state, result[0])
+        if state.episode.end:
+            score = None if result[0].error else result[0].value
+            return Transition(state, Finish(state.episode.end, score, state.episode))
+        return self.after_calls(state, result)
+
+    def fits(self, task: Task) -> bool:
+        """Whether the task's prompt is within the limit, without a world's first observation."""
+        if self._is_far_too_long(task):
+            return False
+        prompt = self.dialogue.protocol.prompt(self.dialogue.messages(task.question))
+        return len(prompt) <= self.longest_prompt
+
+    def cut(self, state: PathState) -> Transition:
+        state = state.with_episode(end=End.CUT)
+        return Transition(state, self._request(state))
 
     def retry(self, state: PathState) -> Transition | None:
-        """The environment's feedback on an ended episode, and a new attempt, if there is room."""
         assert self.env.feedback
         with blamed("The environment's feedback"):
             text = self.env.feedback(state.task, state.episode)
             tokens = self.chat.follow_up([{"role": "user", "content": text}], closed=state.closed)
-        told = state.longer(len(tokens), "user", text).recorded(end=None, answer=None, calls=0)
-        told = dataclasses.replace(told, turn_tokens=0, response="")
-        return Transition(told, tokens, True) if self.budget(told) > 0 else None
-
-    def stop_table(self, vocab_size: int) -> np.ndarray:
-        """The automaton that ends a segment; see `text.stops`."""
-        stops = self.dialogue.protocol.stop_strings
-        return stop_table(self.chat.tokenizer.token_texts(), stops, self.chat.eos_ids, vocab_size)
-
-    def start(self, task: Task, hint: str = "") -> tuple[PathState, list[int]]:
-        """The state before the first turn, and the prompt."""
-        world = self.dialogue.worlds.start(task) if self.dialogue.worlds else None
-        messages = self.dialogue.messages(
-            opening(hint, task.question, world.opening if world else "")
-        )
-        prompt = self.dialogue.protocol.prompt(messages)
-        return PathState(task, len(prompt), Episode(messages=messages), world=world), prompt
+        state = state.extended(len(tokens), "user", [text])
+        state = state.with_episode(end=None, answer=None, calls=0)
+        state = dataclasses.replace(state, turn_tokens=0, response="")
+        if self.budget(state) < 1:
+            return None
+        return self._open_turn(state, tokens, notes=None)
 
     def prompt(self, task: Task, hint: str = "") -> list[int]:
-        """The tokens with which the task's episodes start, with `hint` before the question."""
-        return self.start(task, hint)[1]
-
-    def fits(self, task: Task) -> bool:
-        """Whether the task's prompt is within the limit."""
-        could_fit = len(task.question) <= self.longest_prompt * LONGEST_TOKEN
-        return could_fit and len(self.start(task)[1]) <= self.longest_prompt
+        """The task's prompt, with `hint` before the question. It resets any world to write it."""
+        observation = self.dialogue.worlds.start(task).opening if self.dialogue.worlds else ""
+        messages = self.dialogue.messages(opening(hint, task.question, observation))
+        return self.dialogue.protocol.prompt(messages)
 
     def budget(self, state: PathState) -> int:
         """How many tokens the next segment may have."""
         return min(self._room(state).values())
 
+    def notes(self, before: PathState, after: PathState) -> Notes:
+        """The notes on the turn between two states."""
+        return notes_on_turn(self.env, before, after)
+
     def after_segment(self, state: PathState, tokens: Sequence[int], stopped: bool) -> Transition:
         """Takes in sampled tokens, which ended at a stop or, if not `stopped`, at the budget."""
-        text, protocol = self.chat.tokenizer.decode(tokens), self.dialogue.protocol
+        text = self.chat.tokenizer.decode(tokens)
         state = dataclasses.replace(
-            state.longer(len(tokens), "assistant", text),
+            state.extended(len(tokens), "assistant", [text]),
             turn_tokens=state.turn_tokens + len(tokens),
             response=state.response + text,
             closed=tokens[-1] in self.chat.eos_ids,
         )
         if not stopped:
-            return Transition(self._out_of_room(state))
+            return self._end(state, self._tightest_limit(state))
         spelled = self.chat.tokenizer.decode(tokens, special=True)
-        if not (calls := protocol.parse(spelled, closed=state.closed)):
-            return Transition(self._ended(state, End.FINISHED))
-        if state.episode.calls >= self.limits.max_turns:
-            notice = protocol.notice(LIMIT_NOTICE, closed=state.closed)
-            told = state.longer(len(notice), "user", LIMIT_NOTICE)
-            if self.budget(told) < 1:
-                return Transition(self._out_of_room(told), events=["calls_past_limit"])
-            return Transition(told, notice, events=["calls_past_limit"])
-        requests = tuple(map(self._checked, calls))
+        written = self.dialogue.protocol.parse(spelled, closed=state.closed)
+        if not written:
+            return self._end(state, End.FINISHED)
+        if state.episode.calls >= self._max_turns(state):
+            return self._refuse_calls(state)._replace(events=["calls_past_limit"])
+        requests = tuple(calls.checked(self.dialogue, call) for call in written)
         return self.after_calls(dataclasses.replace(state, requests=requests, results=()), [])
 
     def after_calls(self, state: PathState, outcomes: Sequence[Outcome]) -> Transition:
-        """Takes in the outcomes of a transition's jobs, and hands out the turn's next ones."""
-        events = ["tool_calls"] * len(outcomes)
-        events += ["reused_calls" for outcome in outcomes if outcome.reused]
-        events += ["tool_failures" for outcome in outcomes if outcome.error]
-        events += ["tool_timeouts" for outcome in outcomes if outcome.timed_out]
-        answers = list(outcomes)
-        for call in state.requests[len(state.results) :]:
-            if not (call.error or answers):
-                return Transition(state, jobs=self._next_jobs(state), events=events)
-            events += ["invalid_calls"] * bool(call.error)
-            result = Outcome(error=call.error) if call.error else answers.pop(0)
-            is_action = self._is_action(call) and not call.error
-            # A late side effect may still take place, so nothing can safely follow it.
-            is_final = is_action or (
-                result.timed_out and self.dialogue.tools[call.name].side_effects
-            )
-            if result.error and (is_final or not self.dialogue.protocol.shows_errors):
-                end = End.INVALID_CALL if call.error else End.TOOL_FAILURE
-                return Transition(self._ended(state, end), events=events)
-            if is_action:
-                step, paid = result.value.last, state.turn_reward + result.value.last.reward
-                state = dataclasses.replace(state, world=result.value, turn_reward=float(paid))
-                result = Outcome(step.observation)
-            state = dataclasses.replace(state, results=(*state.results, result))
-            if is_action and step.done:
-                break
-        observed = self._observe(state)
-        return observed._replace(events=[*events, *observed.events])
+        """Takes in the outcomes of some of a turn's calls, and asks for the next ones."""
+        progress = calls.take_outcomes(self.dialogue, state, outcomes)
+        if progress.jobs:
+            transition = Transition(progress.state, RunJobs(progress.jobs))
+        elif progress.end:
+            transition = self._end(progress.state, progress.end)
+        else:
+            transition = self._observe(progress.state)
+        return transition._replace(events=[*progress.events, *transition.events])
 
     def scorer(self, state: PathState, *, training: bool) -> Job:
         """The job that gives an ended episode its `Score`."""
-        env, task, episode, worlds = self.env, state.task, state.episode, self.dialogue.worlds
+        return Job("The scorer", functools.partial(self._score, state, training))
 
-        def score() -> Score:
-            if worlds and state.world:
-                worlds.leave(state.world)
-            if episode.end == End.CUT:
-                return Score(math.nan, math.nan, math.nan)
-            if state.world:
-                own = scoring.score_world(env, episode, state.world.last, self.limits.max_turns)
-            else:
-                strict = training and self.dialogue.format == "paper"
-                own = scoring.score_answer(env, task, episode, state.response, check_format=strict)
-            return scoring.with_reward(own, env, task, episode)
-
-        return Job("The scorer", score)
-
-    def _is_action(self, call: ToolCall) -> bool:
-        return bool(self.dialogue.worlds) and call.name == ACTION
-
-    def _checked(self, call: ToolCall) -> ToolCall:
-        """The call with its arguments converted, or with the reason why it cannot be made."""
-        try:
-            if call.error:
-                return call
-            if self._is_action(call):
-                if call.arguments.keys() != {ACTION}:
-                    raise ValueError(f'its one argument is "{ACTION}"')
-                return call
-            if not (tool := self.dialogue.tools.get(call.name)):
-                names = ", ".join(schema.name for schema in self.dialogue.schemas)
-                raise ValueError(f"there is no such tool; use {names or 'none'}")
-            return ToolCall(call.name, tool.check(call.arguments))
-        except (ValueError, RecursionError) as error:
-            return dataclasses.replace(call, error=str(error)[:200])
-
-    def _next_jobs(self, state: PathState) -> list[Job]:
-        """Calls run together, but one that changes something runs alone and in its place."""
-        calls = [call for call in state.requests[len(state.results) :] if not call.error]
-        tools, worlds = self.dialogue.tools, self.dialogue.worlds
-        if worlds and state.world and self._is_action(calls[0]):
-            move = state.task, state.world, str(calls[0].arguments[ACTION])
-            return [Job("The world", functools.partial(worlds.advance, *move))]
-
-        def only_reads(call: ToolCall) -> bool:
-            return call.name in tools and not tools[call.name].side_effects
-
-        return [
-            Job(
-                f"Tool {call.name}",
-                functools.partial(tools[call.name].run, state.task, call.arguments),
-                repr(call) if tools[call.name].cache else None,
+    def _score(self, state: PathState, training: bool) -> Score:
+        episode = state.episode
+        if self.dialogue.worlds and state.world:
+            self.dialogue.worlds.leave(state.world)
+        if episode.end == End.CUT:
+            return UNSCORED
+        if state.world:
+            score = scoring.score_world(self.env, episode, state.world.last, self._max_turns(state))
+        else:
+            is_strict = training and self.dialogue.format == "paper"
+            score = scoring.score_answer(
+                self.env, state.task, episode, state.response, check_format=is_strict
             )
-            for call in list(itertools.takewhile(only_reads, calls)) or calls[:1]
-        ]
+        return scoring.with_reward(score, self.env, state.task, episode)
+
+    def _after_reset(self, state: PathState, outcome: Outcome) -> Transition:
+        if outcome.error:
+            advice = " See `tool_timeout`." if outcome.timed_out else ""
+            raise Halt(f"The world's reset failed: {outcome.error}.{advice}")
+        return self._first_turn(dataclasses.replace(state, world=outcome.value))
+
+    def _first_turn(self, state: PathState) -> Transition:
+        messages = self.dialogue.messages(_question(state))
+        prompt = self.dialogue.protocol.prompt(messages)
+        if len(prompt) > self.longest_prompt:
+            return Transition(state, Finish(OVERLONG))
+        episode = Episode(messages=messages)
+        state = dataclasses.replace(state, context_tokens=len(prompt), episode=episode)
+        return self._open_turn(state, prompt, notes_on_prompt(state))
+
+    def _refuse_calls(self, state: PathState) -> Transition:
+        """Tells the policy that no calls are left. Its turn goes on."""
+        notice = self.dialogue.protocol.notice(LIMIT_NOTICE, closed=state.closed)
+        state = state.extended(len(notice), "user", [LIMIT_NOTICE])
+        if self.budget(state) < 1:
+            return self._end(state, self._tightest_limit(state))
+        return Transition(state, self._request(state), notice)
 
     def _observe(self, state: PathState) -> Transition:
         """Ends a turn whose calls are all answered."""
-        whole = [f"Error: {r.error}" if r.error else r.value for r in state.results]
-        protocol, (calls, rewards) = self.dialogue.protocol, _after_turn(state)
+        protocol = self.dialogue.protocol
+        texts = [f"Error: {r.error}" if r.error else r.value for r in state.results]
         frame = functools.partial(protocol.results, closed=state.closed)
-        tokens, texts = fit(frame, whole, self.limits.max_observation_tokens)
-        state = dataclasses.replace(state, response=state.response + protocol.empty_result)
-        done = dataclasses.replace(state, turn_reward=0.0).recorded(turn_rewards=rewards)
-        if state.world and (state.world.last.done or calls == self.limits.max_turns):
-            end = End.FINISHED if state.world.last.done else End.OUT_OF_TURNS
-            return Transition(
-                self._ended(done.longer(0, "tool", *texts).recorded(calls=calls), end)
-            )
-        context: list[int] = []
-        if self.env.context:
-            seen = done.longer(0, "tool", *texts).recorded(calls=calls)
-            tokens, context = [], self._rebuilt(seen)
-            after = dataclasses.replace(seen, context_tokens=0).longer(len(context))
-        else:
-            if len(tokens) > (room := self._room(state)[End.CONTEXT_FULL]):
-                tokens, texts = fit(frame, whole, room - _ROOM_TO_ANSWER)
-            if not tokens:
-                return Transition(self._ended(done, End.CONTEXT_FULL))
-            after = done.longer(len(tokens), "tool", *texts).recorded(calls=calls)
-        after = dataclasses.replace(after, turn_tokens=0)
-        if self.budget(after) < 1:  # The new turn is a leaf, and nothing would read the tokens.
-            after, tokens, context = self._out_of_room(after), [], []
-        events = ["observations_cut"] * (texts != whole)
-        return Transition(after, tokens, True, events=events, context=context)
+        observation = fit(frame, texts, self.limits.max_observation_tokens)
+        state = state.with_episode(turn_rewards=(*state.episode.turn_rewards, state.turn_reward))
+        response = state.response + protocol.empty_result
+        state = dataclasses.replace(state, response=response, turn_reward=0.0)
 
-    def _rebuilt(self, state: PathState) -> list[int]:
+        if state.world and state.world.last.done:
+            return self._end(_having_seen(state, observation.texts, tokens=0), End.FINISHED)
+        if state.world and state.episode.calls + 1 == self._max_turns(state):
+            return self._end(_having_seen(state, observation.texts, tokens=0), End.OUT_OF_TURNS)
+
+        if self.env.context:
+            state = _having_seen(state, observation.texts, tokens=0)
+            prompt = self.dialogue.protocol.prompt(self._rebuilt_messages(state))
+            state = dataclasses.replace(state, context_tokens=0).extended(len(prompt))
+            transition = self._next_turn(state, [], Context(turn=None, tokens=prompt))
+        else:
+            room = self._room(state)[End.CONTEXT_FULL]
+            if len(observation.tokens) > room:
+                observation = fit(frame, texts, room - _ROOM_TO_ANSWER)
+            if not observation.tokens:
+                return self._end(state, End.CONTEXT_FULL)
+            state = _having_seen(state, observation.texts, tokens=len(observation.tokens))
+            transition = self._next_turn(state, observation.tokens, CONTINUE)
+        if observation.texts != texts:
+            return transition._replace(events=["observations_cut"])
+        return transition
+
+    def _rebuilt_messages(self, state: PathState) -> Sequence[Message]:
         assert self.env.context
         task = state.task
         if state.world and self.env.context is from_memory:
-            task = dataclasses.replace(task, question=opening(task.question, state.world.opening))
+            task = dataclasses.replace(task, question=_question(state))
         with blamed("The environment's context"):
-            if not isinstance(text := self.env.context(task, state.episode), str):
+            text = self.env.context(task, state.episode)
+            if not isinstance(text, str):
                 raise TypeError(f"it must return text, not {text!r:.80}")
-        return self.dialogue.protocol.prompt(self.dialogue.messages(text))
+        return self.dialogue.messages(text)
+
+    def _next_turn(self, state: PathState, tokens: list[int], context: Context) -> Transition:
+        state = dataclasses.replace(state, turn_tokens=0)
+        if self.budget(state) < 1:  # The new turn is an empty leaf, so nothing reads the tokens.
+            state = self._with_end(state, self._tightest_limit(state))
+            tokens = []
+        return self._open_turn(state, tokens, self._notes_if_training(state), context)
+
+    def _open_turn(
+        self, state: PathState, tokens: list[int], notes: Notes | None, context: Context = CONTINUE
+    ) -> Transition:
+        state = dataclasses.replace(state, turn_start=state)
+        request = self._request(state, context)
+        return Transition(state, request, tokens, opens_turn=True, notes=notes)
+
+    def _end(self, state: PathState, end: End) -> Transition:
+        state = self._with_end(state, end)
+        return Transition(state, self._request(state), notes=self._notes_if_training(state))
+
+    def _request(self, state: PathState, context: Context = CONTINUE) -> Request:
+        if state.episode.end:
+            return RunJobs([self.scorer(state, training=state.mode.training)])
+        return Sample(role=POLICY, context=context, stops=self.stops[0], budget=self.budget(state))
+
+    def _with_end(self, state: PathState, end: End) -> PathState:
+        if self.dialogue.format == "plain" and end != End.FINISHED:
+            answer = None  # Nothing marks a plain answer, and this text is cut off or a call.
+        else:
+            last_turn = state.episode.texts("assistant")[-1]
+            answer = self.dialogue.read_answer(state.response, last_turn)
+        return state.with_episode(end=end, answer=answer)
+
+    def _notes_if_training(self, state: PathState) -> Notes | None:
+        if not state.mode.training:
+            return None
+        assert state.turn_start
+        return self.notes(state.turn_start, state)
 
     def _room(self, state: PathState) -> dict[End, int]:
+        """The tokens that are left under each limit, by the end that it causes."""
         room = {
             End.RESPONSE_LIMIT: self.limits.max_response_tokens - state.episode.response_tokens,
             End.CONTEXT_FULL: self.context - state.context_tokens,
@@ -284,16 +278,23 @@ class Rules:
             room[End.TURN_LIMIT] = self.limits.max_turn_tokens - state.turn_tokens
         return room
 
-    def _out_of_room(self, state: PathState) -> PathState:
+    def _tightest_limit(self, state: PathState) -> End:
         room = self._room(state)
-        return self._ended(state, min(room, key=room.__getitem__))
+        return min(room, key=lambda end: room[end])
 
-    def _ended(self, state: PathState, end: End) -> PathState:
-        last_turn = state.episode.texts("assistant")[-1]
-        unmarked = self.dialogue.format == "plain" and end != End.FINISHED  # Cut off, or a call.
-        answer = None if unmarked else self.dialogue.read_answer(state.response, last_turn)
-        return state.recorded(end=end, answer=answer)
+    def _max_turns(self, state: PathState) -> int:
+        return state.mode.max_turns or self.limits.max_turns
+
+    def _is_far_too_long(self, task: Task) -> bool:
+        """Whether the question cannot fit in any tokens, so that it need not be tokenised."""
+        return len(task.question) > self.longest_prompt * LONGEST_TOKEN
 
 
-def _after_turn(state: PathState) -> tuple[int, tuple[float, ...]]:
-    return state.episode.calls + 1, (*state.episode.turn_rewards, state.turn_reward)
+def _question(state: PathState) -> str:
+    """The task's question, and any world's first observation."""
+    return opening(state.task.question, state.world.opening if state.world else "")
+
+
+def _having_seen(state: PathState, results: Sequence[str], *, tokens: int) -> PathState:
+    state = state.extended(tokens, "tool", results)
+    return state.with_episode(calls=state.episode.calls + 1)

@@ -1,116 +1,142 @@
 """`agentrl chat`."""
 
 import dataclasses
-import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from agentrl_jax.agents.path_state import PathState, Transition
+from agentrl_jax.agents.path_state import PathState
+from agentrl_jax.agents.program import EVALUATION, OVERLONG, Mode, Result, Transition
 from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.options import Values, build, require
 from agentrl_jax.cli import process
 from agentrl_jax.cli.flags import Flags
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
-from agentrl_jax.parallel.replicas import MeshReplicas
-from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
+from agentrl_jax.models.model import Model
+from agentrl_jax.rollout.engine import Engine, step_key
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.drawing import printable
 from agentrl_jax.serving import endpoint
 from agentrl_jax.serving.loop import play
-from agentrl_jax.tools.executor import Outcome
-from agentrl_jax.training import setup as task_flags
-from agentrl_jax.training.models import CheckpointOptions, ModelOptions
-from agentrl_jax.training.policy import Policy, open_policy
+from agentrl_jax.training.models import CheckpointOptions, ModelOptions, load_model
+from agentrl_jax.training.policy import open_policy
+from agentrl_jax.training.setup import GROUPS, Setup, with_recorded_task
 
 _log = logging.getLogger(__name__)
 FLAGS = Flags(
     "chat",
-    *(ModelOptions, CheckpointOptions, endpoint.EndpointOptions, *task_flags.GROUPS),
-    *(Sampling, EngineOptions),
+    ModelOptions,
+    CheckpointOptions,
+    endpoint.EndpointOptions,
+    *GROUPS,
+    Sampling,
+    EngineOptions,
     temperature=0.0,
     decode_slots=1,
 )
+# Plays the question with a given number. There is no episode if its prompt is over the limit.
+Player = Callable[[Task, int], Episode | None]
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """Each line of standard input is a question, and starts a new episode."""
-    values = FLAGS.defaults | task_flags.with_recorded_task(FLAGS.given(arguments))
+    values = FLAGS.defaults | with_recorded_task(FLAGS.given(arguments))
     if values["endpoint"]:
         process.stay_on_cpu()
-    step = build(CheckpointOptions, values).choose(require(values, "model"))
-    env = dataclasses.replace((setup := task_flags.Setup(values)).environment(), reward=None)
-    policy = open_policy(values["model"], step, with_weights=not values["endpoint"])
-    plain = setup.rules(env, policy)
-    answer = _player(
-        values, policy, rules := _Watched(env, plain.chat, plain.limits, plain.context)
-    )
-    _log.info("Ask a question%s. Ctrl-D ends.", ", or press Enter for one" * bool(env.generate))
-    answers = list[str | None]()
+    name = require(values, "model")
+    step = build(CheckpointOptions, values).choose(name)
+    setup = Setup(values)
+    env = dataclasses.replace(setup.environment(), reward=None)
+    if values["endpoint"]:
+        rules = _Printed(setup.rules(env, open_policy(name, step, with_weights=False)))
+        player = _server_player(values, rules)
+    else:
+        model = load_model(name, mesh=values["mesh"] or "data=1", dtype=values["dtype"], step=step)
+        rules = _Printed(setup.rules(env, model))
+        player = _engine_player(values, rules, model)
+
+    _log.info("Ask a question%s. Ctrl-D ends.", ", or press Enter for one" if env.generate else "")
+    answers = []
     for number, line in enumerate(_lines()):
-        if not line and not env.generate:
+        if line:
+            task = Task(line)
+        elif env.generate:
+            task = env.generate(f"eval/{number}")
+        else:
             continue
-        task = Task(line) if line or not env.generate else env.generate(f"eval/{number}")
-        if not rules.fits(task):
+        episode = player(task, number)
+        if episode is None:
             _log.warning("That prompt is over %d tokens.", rules.longest_prompt)
             continue
-        episode = answer(task, number)
         outcome = f"reward {sum(episode.turn_rewards):g}" if env.world else repr(episode.answer)
         _show(str(episode.end), outcome)
         answers.append(episode.answer)
     return {"questions": len(answers), "answers": answers}
 
 
-def _player(values: Values, policy: Policy, rules: Rules) -> Callable[[Task, int], Episode]:
+def _server_player(values: Values, rules: Rules) -> Player:
     options = build(EngineOptions, values)
-    if server := endpoint.connect(values, rules):
-        return lambda task, _: play(rules, server, task, options.tool_timeout).state.episode
-    dtype, sampling = build(ModelOptions, values).compute_dtype, build(Sampling, values)
-    replicas = MeshReplicas.parse(values["mesh"] or "data=1")
-    engine = Engine(policy.config, dtype, replicas, rules, Growth(), sampling, options, 1)
-    params = replicas.share(policy.read_params())
+    server = endpoint.connect(values, rules)
+    assert server
 
-    def answer(task: Task, number: int) -> Episode:
-        (rollout,), _ = engine.grow(params, [task], step_key(0, number), training=False)
-        return next(iter(rollout.episodes.values()))
+    def player(task: Task, number: int) -> Episode | None:
+        finish = play(rules, server, task, options.tool_timeout).finish
+        return None if finish.reason == OVERLONG else finish.episode
 
-    return answer
+    return player
 
 
-class _Watched(Rules):
-    """Prints each message as it is added."""
+def _engine_player(values: Values, rules: Rules, model: Model) -> Player:
+    sampling = build(Sampling, values)
+    engine = Engine(model, rules, Growth(), sampling, build(EngineOptions, values), most_trees=1)
+    engine.load(model.weights())
 
-    def start(self, task: Task, hint: str = "") -> tuple[PathState, list[int]]:
-        state, prompt = super().start(task, hint)
-        self._shown = len(state.episode.messages) - 1
-        return state, prompt
+    def player(task: Task, number: int) -> Episode | None:
+        engine.submit({0: task}, step_key(0, number), EVALUATION)
+        episodes = engine.collect().rollouts[0].episodes
+        return next(iter(episodes.values()), None)
 
-    def after_segment(self, state: PathState, tokens: Sequence[int], stopped: bool) -> Transition:
-        return self._showing(super().after_segment(state, tokens, stopped))
+    return player
 
-    def after_calls(self, state: PathState, outcomes: Sequence[Outcome]) -> Transition:
-        return self._showing(super().after_calls(state, outcomes))
 
-    def _showing(self, step: Transition) -> Transition:
-        for message in step.state.episode.messages[self._shown :]:
+class _Printed(Rules):
+    """The same rules, printing each message but the system's as it is added."""
+
+    def __init__(self, rules: Rules):
+        super().__init__(rules.env, rules.chat, rules.limits, rules.context)
+
+    def start(self, task: Task, mode: Mode = EVALUATION) -> Transition:
+        transition = super().start(task, mode)
+        _show_messages(transition.state.episode, already_shown=0)
+        return transition
+
+    def resume(self, state: PathState, result: Result) -> Transition:
+        transition = super().resume(state, result)
+        _show_messages(transition.state.episode, already_shown=len(state.episode.messages))
+        return transition
+
+
+def _show_messages(episode: Episode, already_shown: int) -> None:
+    for message in episode.messages[already_shown:]:
+        if message["role"] != "system":
             _show(message["role"], message["content"])
-        self._shown = len(step.state.episode.messages)
-        return step
 
 
 def _show(label: str, text: str) -> None:
-    labels = itertools.chain([label], itertools.repeat(""))
-    for own, line in zip(labels, text.strip().split("\n"), strict=False):
-        print(f"{own:>10} | {printable(line)}", flush=True)
+    for line in text.strip().split("\n"):
+        print(f"{label:>10} | {printable(line)}", flush=True)
+        label = ""
 
 
 def _lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         yield line.strip()

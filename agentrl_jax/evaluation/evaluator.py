@@ -3,33 +3,36 @@
 import collections
 import concurrent.futures
 import dataclasses
-import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.program import EVALUATION, OVERLONG, Program
+from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.progress import progress
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
-from agentrl_jax.parallel import hosts
-from agentrl_jax.runs.folder import write_lines
-from agentrl_jax.runs.storage import locate
+from agentrl_jax.envs.tasks import Tasks
 from agentrl_jax.evaluation import predictions
-from agentrl_jax.evaluation.predictions import Prediction
+from agentrl_jax.evaluation.predictions import Prediction, write_predictions
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
+from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout import arguments
-from agentrl_jax.rollout.engine import Engine, EngineOptions, step_key
 from agentrl_jax.rollout.batch import Rollout
+from agentrl_jax.rollout.engine import Engine, step_key
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
-from agentrl_jax.serving.loop import Sample, play
+from agentrl_jax.rollout.together import grow_together
+from agentrl_jax.serving.loop import Played, Server, play
 
 _log = logging.getLogger(__name__)
 _PATHS_AT_ONCE = 8192  # Hosts exchange so many paths in one message.
+_STEPS_PER_PART = 2**32  # Each part of the tasks takes its key from a step that no run reaches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,63 +47,50 @@ class Evaluation(NamedTuple):
     predictions: list[Prediction]
 
 
-class Evaluator:
-    """A prompt over the limit counts as wrong. `tasks` are the others."""
-
-    def __init__(
-        self,
-        model: Model,
-        program: Rules,
-        tasks: Sequence[Task],
-        sampling: Sampling,
-        engine_options: EngineOptions,
-        samples: int = 1,
-    ):
-        self._all, self._fits = tasks, _fitting(program, tasks)
-        self._model = model
-        self.tasks = [task for task, fit in zip(tasks, self._fits, strict=True) if fit]
-        self._at_once = min(len(self.tasks), max(_PATHS_AT_ONCE // samples, 1))
-        self._engine = Engine(
-            model.config, model.dtype, model.replicas, program, Growth(samples), sampling, engine_options, self._at_once
-        )
-
-    def __call__(
-        self, weights: Params, seed: int = 0, on_task: Callable[[], None] = lambda: None
-    ) -> Evaluation:
-        played, counts = list[list[Prediction]](), collections.Counter[str]()
-        params = self._model.replicas.share(weights)
-        for part, at in enumerate(range(0, len(self.tasks), self._at_once)):
-            tasks, key = (
-                self.tasks[at : at + self._at_once],
-                step_key(seed, part << 32),
-            )  # No step has that.
-            rollouts, own = self._engine.grow(params, tasks, key, training=False, on_tree=on_task)
-            played += map(_predictions, rollouts)
-            counts += own
-        return _conclude(self._all, self._fits, played, counts)
-
-
 def evaluate(
     model: Model,
-    env: Environment | Rules,
-    tasks: Any,
+    env: Environment | Program,
+    tasks: Tasks | Iterable[Task],
     *,
     weights: Params | None = None,
+    frozen: Mapping[str, Params] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Scores a model on tasks."""
+    """Plays each task, greedily by default, and returns the mean scores with their intervals.
+
+    A task whose prompt is over the limit counts as wrong.
+
+    Args:
+      model: from `load_model`.
+      env: an `Environment`, or a `Program`.
+      tasks: a list, or what `load_tasks` returns. Of generated tasks, held-out ones are played.
+      weights: such as `state.policy`. Unset: the model's.
+      frozen: for a program with several roles, the weights of those that have their own, by role.
+      **options: `samples` paths per task, which gives pass@k; their `seed`; a JSON Lines file for
+        the `predictions`; and by name any of a `Sampler`'s limits, sampling settings and options.
+    """
     arguments.check_model(model)
     known = names_of(EvalOptions, Limits, Sampling, EngineOptions) | {"chat_template_args"}
     refuse_unknown(options, known, "evaluate")
+    if options.get("predictions"):
+        options["predictions"] = path_text(options["predictions"], "predictions")
     settings = build(EvalOptions, options)
     sampling = build(Sampling, {"temperature": 0.0} | options)
     check_samples(settings.samples, sampling)
     limits = {name: options[name] for name in names_of(Limits) if name in options}
     program = arguments.as_program(model, env, limits, options.get("chat_template_args"))
-    tasks = arguments.as_task_list(tasks.all() if hasattr(tasks, "all") else tasks)
+    if weights is not None:
+        arguments.check_weights(weights, model.config)
     write_predictions(settings.predictions, None)
+
     evaluator = Evaluator(
-        model, program, tasks, sampling, build(EngineOptions, options), settings.samples
+        model,
+        program,
+        _tasks_to_play(tasks, env),
+        sampling,
+        build(EngineOptions, options),
+        samples=settings.samples,
+        frozen=arguments.as_frozen(frozen, model, program),
     )
     if weights is None:
         weights = model.weights()
@@ -111,92 +101,153 @@ def evaluate(
 
 
 def check_samples(samples: int, sampling: Sampling) -> None:
-    if samples > 1 and sampling.temperature == 0:
+    if samples > 1 and sampling.is_greedy:
         raise UsageError("Greedy samples are all equal. With `samples`, set a `temperature`.")
 
 
-def write_predictions(name: str | None, rows: list[Prediction] | None) -> None:
-    """Without rows, it only tries the place, so that no evaluation is lost for want of one."""
-    if not name or not hosts.is_first():
-        return
-    try:
-        path = locate(name)
-        if path.exists() and path.read_bytes()[:8] not in (b"", b'{"task":'):
-            raise UsageError(f"`predictions={name}` holds something else. Choose another file.")
-        if rows or not path.exists():
-            write_lines(path, rows or [])
-    except OSError as error:
-        raise UsageError(f"Cannot write `predictions={name}`: {error.strerror}.") from None
+class Evaluator:
+    """Scores any weights of one model on fixed tasks, with `samples` paths for each.
+
+    Attributes:
+      tasks: those that are played. The prompts of the others are over the limit.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        program: Program,
+        tasks: Sequence[Task],
+        sampling: Sampling,
+        engine_options: EngineOptions,
+        samples: int = 1,
+        *,
+        frozen: Mapping[str, Params] | None = None,
+    ):
+        self._model = model
+        self._all_tasks = tasks
+        self._fitting = _fitting(program, tasks)
+        self.tasks = list(self._fitting.values())
+        self._part_size = min(len(self.tasks), max(_PATHS_AT_ONCE // samples, 1))
+        self._engine = Engine(
+            model,
+            program,
+            Growth(chains=samples),
+            sampling,
+            engine_options,
+            most_trees=self._part_size,
+            frozen=frozen,
+        )
+
+    def __call__(
+        self, weights: Params, seed: int = 0, on_task: Callable[[], None] = lambda: None
+    ) -> Evaluation:
+        """All hosts must call it. Each calls `on_task` for the tasks of its share."""
+        weights = self._model.replicas.share(weights)
+        played: list[list[Prediction]] = []
+        counts = collections.Counter[str]()
+        for part, first in enumerate(range(0, len(self.tasks), self._part_size)):
+            tasks = self.tasks[first : first + self._part_size]
+            key = step_key(seed, part * _STEPS_PER_PART)
+            rollouts, part_counts = grow_together(
+                self._engine, weights, tasks, key, EVALUATION, on_tree=on_task
+            )
+            played += [_predictions_in(rollout) for rollout in rollouts]
+            counts.update(part_counts)
+        by_number = dict(zip(self._fitting, played, strict=True))
+        return _conclude(self._engine.program, self._all_tasks, by_number, counts)
 
 
 def evaluate_served(
-    rules: Rules,
-    sample: Sample,
+    program: Program,
+    server: Server,
     tasks: Sequence[Task],
     options: EngineOptions,
     samples: int,
     on_task: Callable[[], None],
 ) -> Evaluation:
     """As `Evaluator`, with a server that is sent `decode_slots` episodes at once."""
-    fits, played, counts = (
-        _fitting(rules, tasks),
-        list[list[Prediction]](),
-        collections.Counter[str](),
-    )
-    pool = concurrent.futures.ThreadPoolExecutor(options.decode_slots)
+    fitting = _fitting(program, tasks)
+    by_number: dict[int, list[Prediction]] = {}
+    counts = collections.Counter[str]()
+    threads = concurrent.futures.ThreadPoolExecutor(options.decode_slots)
+
+    def start(task: Task) -> concurrent.futures.Future[Played]:
+        return threads.submit(play, program, server, task, options.tool_timeout)
+
     try:
-        episodes = [
-            [pool.submit(play, rules, sample, task, options.tool_timeout) for _ in range(samples)]
-            for task in itertools.compress(tasks, fits)
-        ]
-        for own in episodes:
-            played.append([])
-            for state, score, events in (future.result() for future in own):
-                sampled, counts = events["sampled_tokens"], counts + events
-                played[-1].append(predictions.predicted(state.task, state.episode, score, sampled))
+        started = {
+            number: [start(task) for _ in range(samples)] for number, task in fitting.items()
+        }
+        for number, futures in started.items():
+            paths = [future.result() for future in futures]
+            by_number[number] = _predictions_of(tasks[number], paths)
+            for path in paths:
+                counts.update(path.counts)
             on_task()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    summary, rows = _conclude(tasks, fits, played, counts)
-    return Evaluation(summary | {"retokenized_turns": counts["retokenized_turns"]}, rows)
+        threads.shutdown(wait=False, cancel_futures=True)
+    evaluation = _conclude(program, tasks, by_number, counts)
+    evaluation.summary["retokenized_turns"] = counts["retokenized_turns"]
+    return evaluation
 
 
-def _fitting(rules: Rules, tasks: Sequence[Task]) -> list[bool]:
-    fits = [rules.fits(task) for task in tasks]
-    problem = f"are longer than {rules.longest_prompt} tokens (see --max_prompt_tokens)"
-    if not any(fits):
+def _tasks_to_play(tasks: Any, env: Environment | Program) -> list[Task]:
+    if not isinstance(tasks, Tasks):
+        return arguments.as_task_list(tasks)
+    if isinstance(env, Environment):
+        tasks = tasks.usable_in(env)
+    return tasks.all()
+
+
+def _fitting(program: Program, tasks: Sequence[Task]) -> dict[int, Task]:
+    """By their number, the tasks whose prompts are not known to be over the limit."""
+    fitting = {number: task for number, task in enumerate(tasks) if program.fits(task)}
+    _report_overlong(program, overlong=len(tasks) - len(fitting), total=len(tasks))
+    return fitting
+
+
+def _report_overlong(program: Program, *, overlong: int, total: int) -> None:
+    problem = f"are longer than {program.longest_prompt} tokens (see `max_prompt_tokens`)"
+    if overlong == total:
         raise UsageError(f"All evaluation prompts {problem}.")
-    if not all(fits):
-        _log.warning("%d evaluation prompts %s and count as wrong.", fits.count(False), problem)
-    return fits
+    if overlong:
+        _log.warning("%d evaluation prompts %s and count as wrong.", overlong, problem)
 
 
 def _conclude(
+    program: Program,
     tasks: Sequence[Task],
-    fits: Sequence[bool],
-    played: Sequence[list[Prediction]],
+    by_number: Mapping[int, list[Prediction]],
     counts: collections.Counter[str],
 ) -> Evaluation:
-    """`played` has the samples of each task that fits."""
-    remaining, samples = iter(played), len(played[0])
-    by_task = [
-        next(remaining) if fit else [predictions.overlong(task)] * samples
-        for task, fit in zip(tasks, fits, strict=True)
-    ]
-    rows = [
-        {"task": number, "sample": sample, **prediction}
-        for number, own in enumerate(by_task)
-        for sample, prediction in enumerate(own)
-    ]
+    """`by_number` has no samples for a task whose prompt grew too long in its world's reset."""
+    played = [samples for samples in by_number.values() if samples]
+    _report_overlong(program, overlong=len(by_number) - len(played), total=len(by_number))
+    by_task = []
+    rows = []
+    for number, task in enumerate(tasks):
+        samples = by_number.get(number) or [predictions.overlong(task)] * len(played[0])
+        by_task.append(samples)
+        for sample, prediction in enumerate(samples):
+            rows.append({"task": number, "sample": sample, **prediction})
     return Evaluation(predictions.summarize(by_task, counts), rows)
 
 
-def _predictions(rollout: Rollout) -> list[Prediction]:
-    task, tree, episodes, scores = rollout.task, rollout.tree, rollout.episodes, rollout.scores
-    sampled = {node: int(tree.sampled[tree.span(node)].sum()) for node in tree.paths}
-    return [
-        predictions.predicted(
-            task, episode, scores.get(leaf), sum(sampled[node] for node in tree.paths[leaf])
-        )
-        for leaf, episode in sorted(episodes.items())
-    ]
+def _predictions_in(rollout: Rollout) -> list[Prediction]:
+    tree = rollout.tree
+    records = []
+    for leaf, episode in sorted(rollout.episodes.items()):
+        sampled_tokens = int(tree.sampled_counts[list(tree.paths[leaf])].sum())
+        score = rollout.scores.get(leaf)
+        records.append(predictions.predicted(rollout.task, episode, score, sampled_tokens))
+    return records
+
+
+def _predictions_of(task: Task, paths: Sequence[Played]) -> list[Prediction]:
+    records = []
+    for finish, counts in paths:
+        if finish.reason == OVERLONG:
+            return []
+        sampled_tokens = counts["sampled_tokens"]
+        records.append(predictions.predicted(task, finish.episode, finish.score, sampled_tokens))
+    return records

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.program import Program
+from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import json_object
 from agentrl_jax.base.options import Group, names_of, refuse_unknown
@@ -16,12 +18,21 @@ from agentrl_jax.envs.environment import Environment
 from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
+from agentrl_jax.rollout.growth import Growth
 
 
 def check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise UsageError(f"`model` must be what load_model returns, not {_brief(model)}.")
+
+
+def check_growth(growth: Any) -> None:
+    if not isinstance(growth, Growth):
+        raise UsageError(
+            f"`growth` must be a Growth, such as preset(name).growth, not {_brief(growth)}."
+        )
 
 
 def as_group(
@@ -44,12 +55,12 @@ def as_program(
     limits: Any,
     chat_template_args: Mapping[str, Any] | str | None,
     defaults: Mapping[str, Any] | None = None,
-) -> Rules:
+) -> Program:
     """The program that plays `env` in the model's tokens. A program is returned as it is.
 
     `defaults` may hold limits, and `rebuild_context`.
     """
-    if isinstance(env, Rules):
+    if isinstance(env, Program):
         if limits:
             raise UsageError("Remove `limits`: a program has its own.")
         if chat_template_args:
@@ -61,16 +72,31 @@ def as_program(
         )
     if defaults and defaults.get("rebuild_context") and env.context is None:
         env = dataclasses.replace(env, context=from_memory)
-    if not isinstance(chat_template_args, Mapping):
-        chat_template_args = json_object(chat_template_args, "chat_template_args")
-    chat = model.chat.with_arguments(chat_template_args)
+    chat = model.chat.with_arguments(json_object(chat_template_args, "chat_template_args"))
     return Rules(env, chat, as_group(Limits, limits, "limits", defaults), model.config.context)
+
+
+def as_frozen(frozen: Any, model: Model, program: Program) -> dict[str, Params]:
+    """The weights of frozen roles, on the devices."""
+    if frozen is None:
+        return {}
+    if not isinstance(frozen, Mapping):
+        raise UsageError(f"`frozen` must be a dictionary of weights by role, not {_brief(frozen)}.")
+    for role, weights in frozen.items():
+        if role not in program.roles:
+            roles = ", ".join(program.roles)
+            raise UsageError(f"`frozen` names the role {role!r}. The program's are: {roles}.")
+        check_weights(weights, model.config, f"frozen[{role!r}]")
+    roles_in_order = [role for role in program.roles if role in frozen]  # The same on every host.
+    return {role: model.replicas.share(frozen[role]) for role in roles_in_order}
 
 
 def as_task_list(tasks: Any) -> list[Task]:
     if isinstance(tasks, str | Mapping) or not isinstance(tasks, Iterable):
         raise UsageError(f"`tasks` must be a list of Task, not {_brief(tasks)}.")
     listed = list(tasks)
+    if not listed:
+        raise UsageError("`tasks` is empty.")
     for task in listed:
         if not isinstance(task, Task):
             raise UsageError(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from agentrl_jax.agents.rules import Rules
+from agentrl_jax.agents.program import Program
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
@@ -29,11 +29,25 @@ class PoolSize(NamedTuple):
     per_tree: int
 
 
+class WeightBytes(NamedTuple):
+    """What one copy of the weights takes on each device.
+
+    Attributes:
+      trained: the adapter or, without one, the same as `whole`.
+      whole: the base model in float32.
+      sampled: the copy that the sampler reads.
+    """
+
+    trained: int
+    whole: int
+    sampled: int
+
+
 def pool_size(
     config: ModelConfig,
     dtype: str,
     replicas: Replicas,
-    rules: Rules,
+    program: Program,
     growth: Growth,
     kv_tokens: int | None,
     trees: int,
@@ -41,22 +55,26 @@ def pool_size(
 ) -> PoolSize:
     """Without `kv_tokens`, what memory affords, from one of the largest trees up to `trees`.
 
-    `reserved` bytes of each device are taken by another model.
+    `reserved` bytes of each device are taken by other models.
     """
     # Every turn, and the prompt, may leave a page partly empty.
-    per_path = rules.context // PAGE + rules.depth * (1 + growth.retries * growth.rounds) + 1
-    per_response = rules.longest_response // PAGE + rules.depth
-    per_tree = rules.longest_prompt // PAGE + 1 + growth.paths * per_response
+    attempts = 1 + growth.rounds if growth.retries else 1
+    per_path = program.context // PAGE + attempts * program.depth + 1
+    per_prompt = program.longest_prompt // PAGE + 1
+    per_response = program.longest_response // PAGE + program.depth
+    per_tree = per_prompt + growth.paths * per_response
     if kv_tokens is None:
         spare = _spare_bytes(config, dtype, replicas) - reserved
         affordable = int(spare / page_bytes(config, dtype, replicas))
-        return PoolSize(max(per_tree, min(trees * per_tree, affordable)), per_path, per_tree)
-    if kv_tokens < per_tree * PAGE:
+        pages = max(per_tree, min(trees * per_tree, affordable))
+    elif kv_tokens < per_tree * PAGE:
         raise UsageError(
-            f"--kv_tokens={kv_tokens} cannot hold the largest tree that the limits allow. "
-            f"Raise it to {per_tree * PAGE}, or lower --max_response_tokens."
+            f"`kv_tokens={kv_tokens}` cannot hold the largest tree that the limits allow. "
+            f"Raise it to {per_tree * PAGE}, or lower `max_response_tokens`."
         )
-    return PoolSize(kv_tokens // PAGE, per_path, per_tree)
+    else:
+        pages = kv_tokens // PAGE
+    return PoolSize(pages=pages, per_path=per_path, per_tree=per_tree)
 
 
 def page_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> int:
@@ -65,28 +83,21 @@ def page_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> int:
     return _bytes(page) // replicas.shape[TENSOR]
 
 
-class WeightBytes(NamedTuple):
-    """What one copy takes on each device. Without an adapter, the first two are equal."""
-
-    trained: int
-    whole: int
-    sampled: int
-
-
 def weight_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> WeightBytes:
-    tensor, convert = replicas.shape[TENSOR], functools.partial(sampling_weights, dtype=dtype)
+    tensor = replicas.shape[TENSOR]
     whole = _bytes(param_shapes(config)) // (tensor * replicas.shape[FSDP])
     trained = _bytes(lora.adapter_shapes(config)) if config.lora_rank else whole
-    return WeightBytes(
-        trained, whole, _bytes(jax.eval_shape(convert, lora.policy_shapes(config))) // tensor
-    )
+    convert = functools.partial(sampling_weights, dtype=dtype)
+    sampled = _bytes(jax.eval_shape(convert, lora.policy_shapes(config))) // tensor
+    return WeightBytes(trained=trained, whole=whole, sampled=sampled)
 
 
 def _spare_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> float:
+    memory = replicas.chip.memory
     if replicas.chip.platform == "cpu":
-        return _SHARE_OF_CPU_MEMORY * replicas.chip.memory
-    trained, whole, sampled = weight_bytes(config, dtype, replicas)
-    return _SHARE_WITH_WEIGHTS * replicas.chip.memory - _TRAINED_COPIES * trained - whole - sampled
+        return _SHARE_OF_CPU_MEMORY * memory
+    copy = weight_bytes(config, dtype, replicas)
+    return _SHARE_WITH_WEIGHTS * memory - _TRAINED_COPIES * copy.trained - copy.whole - copy.sampled
 
 
 def _bytes(shapes: Any) -> int:

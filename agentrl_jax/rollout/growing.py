@@ -3,72 +3,140 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from agentrl_jax.agents.notes import state_key
-from agentrl_jax.agents.path_state import PathState, Transition
-from agentrl_jax.agents.rules import Rules
+from agentrl_jax.agents.program import (
+    CONTINUE,
+    Finish,
+    Mode,
+    Program,
+    RunJobs,
+    Sample,
+    Sampled,
+    Transition,
+)
 from agentrl_jax.base.errors import Halt
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import End, Episode
+from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.stopping import StopAutomaton
 from agentrl_jax.text.stops import STOPPED
 from agentrl_jax.tools.executor import Job, Memo, Outcome
 from agentrl_jax.tree.tree import Node, Tree, fork_point
 from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, NO_PICK, ROOT
 
-_HEAD = 20  # The positions of a turn that `head_entropy` covers.
+_HEAD = 20  # The positions of a turn that `Turns.head_entropy` covers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """What the trees of one submission have in common.
+
+    Attributes:
+      program: plays each path.
+      mode: in which it plays them.
+      growth: sized for the program.
+      stops: for all of the program's.
+      frozen_roles: those that sample with weights of their own, and are not trained.
+      version: of the policy's weights.
+      cut_after: if set, a path is cut after so many turns.
+    """
+
+    program: Program
+    mode: Mode
+    growth: Growth
+    stops: StopAutomaton
+    frozen_roles: Collection[str]
+    version: int
+    cut_after: int | None
+
+
+class Drawn(NamedTuple):
+    """What one decode call sampled for a turn.
+
+    Attributes:
+      tokens, logprobs: of equal length.
+      stop_state: in the stop automaton, after the tokens.
+      top_entropies: each token's term of `Turns.head_entropy`; none if that is not measured.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    stop_state: int
+    top_entropies: list[float]
 
 
 @dataclasses.dataclass(eq=False)
 class Turn:
-    """A node, the path's state as of its last token, and its place in the KV cache.
+    """A node, the program's state as of its last token, and its place in the KV cache.
 
     Attributes:
       id: 1 + path × depth + level, so it does not depend on timing.
+      node: its tokens, and what is recorded about it.
+      parent: the turn before it on its path.
+      seen: the turns whose tokens come before its own, in their order.
+      frozen_role: its role, if that samples with frozen weights. None: with the policy's.
+      level: how many turns of its attempt came before it.
       position: of its first token.
+      state: of the program.
+      sequel: the transition with which each of its children opens, once it can have any.
+      next_state: `Turns.state` of its children.
+      is_last: its path is cut after it.
       budget: tokens that it may still sample in this segment. 0 while it waits, and once closed.
       segment_start: where in its tokens the segment began.
       stop_state: in the stop automaton.
-      pages: hold its first `cached` tokens. `hidden` is the model's state after those.
-      next_context: if set, the prompt with which each of its children starts afresh.
-      next_state: the key of the state that its children see.
-      stops_here: its path is cut after it.
+      pages: hold its first `cached` tokens.
+      hidden: the model's state after those.
     """
 
     id: int
-    parent: "Turn | None"
     node: Node
-    state: PathState
+    parent: "Turn | None" = None
+    seen: tuple["Turn", ...] = ()
+    frozen_role: str | None = None
+    level: int = 0
     position: int = 0
+    state: Any = None
+    sequel: Transition | None = None
+    next_state: int = 0
+    is_last: bool = False
     budget: int = 0
     segment_start: int = 0
     stop_state: int = 0
     pages: list[int] = dataclasses.field(default_factory=list)
     cached: int = 0
     hidden: np.ndarray | None = None
-    next_context: Sequence[int] = ()
-    next_state: int = 0
-    stops_here: bool = False
 
-    def lineage(self) -> Iterator["Turn"]:
-        """The turns that it sees: from the root, or the last fresh turn, down to this one."""
-        if self.parent and self.node.context != NO_CONTEXT:
-            yield from self.parent.lineage()
-        yield self
+    def lineage(self) -> tuple["Turn", ...]:
+        """The turns whose pages it reads, ending with itself."""
+        return *self.seen, self
+
+    def path(self) -> list["Turn"]:
+        """The turns from the root down to this one."""
+        return [self] if self.parent is None else [*self.parent.path(), self]
+
+    def last_hidden(self) -> np.ndarray | None:
+        """The model's state after the last token that it sees."""
+        if self.cached:
+            return self.hidden
+        return next(turn.hidden for turn in reversed(self.seen) if turn.cached)
+
+
+Submit = Callable[[tuple["GrowingTree", Turn], Sequence[Job], Memo], None]
 
 
 class GrowingTree:
-    """Applies the episode rules to one tree. It runs neither the model nor any job.
+    """Plays a program on each path of one tree. It runs neither the model nor any job.
 
     Attributes:
       number: the task's place in the step.
       turns: all so far, by id.
-      open: the last turn of each path that is not yet scored, by id.
+      open: by id, the last turn of each unfinished path. Until there are paths, the root.
       rounds_left: of branching.
     """
 
@@ -76,136 +144,231 @@ class GrowingTree:
         self,
         number: int,
         task: Task,
-        rules: Rules,
-        growth: Growth,
-        *,
-        training: bool,
-        submit: Callable[[tuple["GrowingTree", Turn], Sequence[Job], Memo], None],
+        recipe: Recipe,
+        submit: Submit,
         counts: collections.Counter[str],
     ):
-        self.number, self.rounds_left = number, growth.rounds
-        self._rules, self._training, self._submit, self._counts = rules, training, submit, counts
-        self._memo, self._growth = Memo(), growth
-        self._slots, self._paths = 1 + growth.paths * rules.depth, 0
-        state, prompt = rules.start(task)
-        root = Turn(ROOT, None, Node(NO_PARENT), state)
-        root.next_state = state_key([state.world.opening or task.question] if state.world else None)
-        root.node.add_given(prompt)
-        self.turns, self.open = {ROOT: root}, dict[int, Turn]()
-        self._episodes, self._scores = dict[int, Episode](), dict[int, Score]()
-        for _ in range(growth.chains):
-            self._fork(root, root)
+        self.number = number
+        self.rounds_left = recipe.growth.rounds
+        self._task = task
+        self._recipe = recipe
+        self._program = recipe.program
+        self._submit = submit
+        self._counts = counts
+        self._memo = Memo()
+        self._paths = 0
+        self._episodes: dict[int, Episode] = {}
+        self._scores: dict[int, Score] = {}
+        root = Turn(ROOT, Node(NO_PARENT), frozen_role=self._if_frozen(self._program.roles[0]))
+        self.turns = {ROOT: root}
+        self.open = {ROOT: root}
+        self._follow(root, self._program.start(task, recipe.mode))
 
     @property
-    def round(self) -> int:
-        """Rounds of branching that have begun."""
-        return self._growth.rounds - self.rounds_left
+    def is_starting(self) -> bool:
+        """Whether its prompt still waits for a job."""
+        return ROOT in self.open
+
+    @property
+    def wanted_slots(self) -> int:
+        """How many of its turns have tokens to sample, or will as soon as it has a prompt."""
+        if self.is_starting:
+            return self._recipe.growth.chains
+        return len([turn for turn in self.open.values() if turn.budget])
+
+    def add_drawn(self, turn: Turn, drawn: Drawn) -> None:
+        """Appends sampled tokens to `turn`, and resumes the program if they end its segment."""
+        if turn.frozen_role is None:
+            _add_head_entropy(turn.node, drawn.top_entropies)
+            turn.node.add_sampled(drawn.tokens, drawn.logprobs)
+        else:
+            turn.node.add_given(drawn.tokens)
+        turn.budget -= len(drawn.tokens)
+        turn.stop_state = drawn.stop_state
+        stopped = drawn.stop_state == STOPPED
+        if stopped or turn.budget == 0:
+            segment = Sampled(turn.node.tokens[turn.segment_start :], stopped)
+            self._follow(turn, self._program.resume(turn.state, segment))
+
+    def add_outcomes(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
+        """Resumes the program with the outcomes of the jobs that were submitted for `turn`."""
+        self._follow(turn, self._program.resume(turn.state, outcomes))
 
     def branch(self, picks: Iterable[int]) -> None:
         """Starts a round: each pick gets a sibling or a retry, and the root a new chain."""
         self.rounds_left -= 1
-        for pick in (pick for pick in picks if pick != NO_PICK):
+        for pick in picks:
+            if pick == NO_PICK:
+                continue
             if pick not in self.turns:
                 raise Halt(f"The branching function picked node {pick}, which is not in the tree.")
-            turn = self.turns[pick]
-            if not self._growth.retries:
-                self._fork(self.turns[fork_point(turn.node.parent)], turn)
-            elif not turn.state.episode.end or self._give_feedback(turn):
-                self._fork(turn, turn)
-        if self._paths == self._growth.paths:
+            picked = self.turns[pick]
+            if self._recipe.growth.retries:
+                self._retry(picked)
+            else:
+                self._fork(self.turns[fork_point(picked.node.parent)], picked)
+        if self._paths == self._recipe.growth.paths:
             self.rounds_left = 0
 
-    def add_sampled(
-        self,
-        turn: Turn,
-        tokens: list[int],
-        logprobs: list[float],
-        stop_state: int,
-        tops: list[float],
-    ) -> None:
-        """`tops` are the tokens' terms of `Turns.head_entropy`, if that is measured."""
-        if tops:
-            own, done = turn.node.data, sum(turn.node.sampled)
-            own["head_entropy"] = own.get("head_entropy", 0) + sum(tops[: max(_HEAD - done, 0)])
-        turn.node.add_sampled(tokens, logprobs)
-        turn.budget, turn.stop_state = turn.budget - len(tokens), stop_state
-        if stop_state == STOPPED or not turn.budget:
-            segment = turn.node.tokens[turn.segment_start :]
-            self._apply(turn, self._rules.after_segment(turn.state, segment, stop_state == STOPPED))
-
-    def add_outcomes(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
-        """Takes in the outcomes of the jobs that were submitted for `turn`."""
-        if not turn.state.episode.end:
-            self._apply(turn, self._rules.after_calls(turn.state, outcomes))
-            return
-        del self.open[turn.id]
-        self._episodes[turn.id] = turn.state.episode
-        if not outcomes[0].error:
-            score = self._scores[turn.id] = outcomes[0].value
-            turn.node.reward, data = (
-                0.0 if math.isnan(score.reward) else score.reward,
-                turn.node.data,
-            )
-            data |= {"ended": True, "invalid": data.get("invalid") or not score.well_formed}
-
     def freeze(self) -> Rollout:
-        tree = Tree.build({i: turn.node for i, turn in self.turns.items()}, self._slots)
-        return Rollout(self.turns[ROOT].state.task, tree, self._episodes, self._scores)
+        nodes = {turn.id: turn.node for turn in self.turns.values()}
+        slots = 1 + self._recipe.growth.paths * self._program.depth
+        return Rollout(self._task, Tree.build(nodes, slots), self._episodes, self._scores)
 
-    def _give_feedback(self, leaf: Turn) -> bool:
-        if retry := self._rules.retry(leaf.state):
-            leaf.state = retry.state
-            leaf.node.add_given(retry.tokens)
-        return bool(retry)
+    def _follow(self, turn: Turn, transition: Transition) -> None:
+        """Records a transition in the current turn, and acts on its request."""
+        self._counts.update(transition.events)
+        turn.budget = 0
+        if transition.notes:
+            turn.node.data.update(transition.notes.data)
+            turn.node.annotations = dict(transition.notes.annotations)
+            turn.next_state = transition.notes.next_state
+        if transition.opens_turn and self._is_cut_after(turn):
+            transition = self._program.cut(transition.state)
+        turn.state = transition.state
+        turn.node.add_given(transition.tokens)
+        if transition.opens_turn:
+            self._close(turn, transition)
+            return
+        if isinstance(transition.request, Sample):
+            self._check_goes_on(turn, transition.request)
+        self._act_on(turn, transition)
+
+    def _is_cut_after(self, turn: Turn) -> bool:
+        if turn.id == ROOT:
+            return False
+        return turn.is_last or turn.level + 1 == self._recipe.cut_after
+
+    def _close(self, turn: Turn, sequel: Transition) -> None:
+        """Ends a turn that has a sequel, and opens the next."""
+        del self.open[turn.id]
+        turn.sequel = sequel
+        if turn.id == ROOT:
+            for _ in range(self._recipe.growth.chains):
+                self._fork(turn, turn)
+        else:
+            path = {name: turn.node.data[name] for name in ("path", "round", "origin")}
+            self._act_on(self._open_child(turn, path), sequel)
+
+    def _retry(self, leaf: Turn) -> None:
+        if leaf.sequel is None:
+            leaf.sequel = self._program.retry(leaf.state)
+            if leaf.sequel is None:
+                return
+            leaf.node.add_given(leaf.sequel.tokens)
+        self._fork(leaf, leaf)
 
     def _fork(self, parent: Turn, picked: Turn) -> None:
-        id_ = 1 + self._paths * self._rules.depth + parent.state.episode.calls
+        """Starts a new path with a child of `parent`."""
+        assert parent.sequel
+        growth = self._recipe.growth
+        round_number = growth.rounds - self.rounds_left
         origin = picked.node.data.get("origin", self._paths)
-        turn = self._open_turn(
-            parent, id_, {"path": self._paths, "round": self.round, "origin": origin}
-        )
-        turn.stops_here = bool(self.round) and self._growth.single_turns
+        path = {"path": self._paths, "round": round_number, "origin": origin}
         self._paths += 1
-        self._go_on(turn)
+        turn = self._open_child(parent, path)
+        turn.is_last = growth.single_turns and round_number > 0
+        self._act_on(turn, parent.sequel)
 
-    def _open_turn(self, parent: Turn, id_: int, lineage: dict[str, int]) -> Turn:
-        node = Node(
-            parent.id,
-            context=NO_CONTEXT if parent.next_context else None,
-            data=lineage | {"state": parent.next_state},
+    def _open_child(self, parent: Turn, path: dict[str, int]) -> Turn:
+        """`path` has the fields of `Turns` that all turns of a path share."""
+        assert parent.sequel
+        begins_attempt = parent.id == ROOT or parent.id in self._episodes
+        level = 0 if begins_attempt else parent.level + 1
+        if level >= self._program.depth:
+            raise Halt(f"The program took more turns than its depth, {self._program.depth}.")
+        request = parent.sequel.request
+        if isinstance(request, Sample):
+            role = request.role
+            context = request.context
+        else:
+            role = self._program.roles[parent.node.role]
+            context = CONTINUE
+        if role not in self._program.roles:
+            raise Halt(f"The program asked for the role {role!r}, which is not among its roles.")
+
+        node = Node(parent.id, context=NO_CONTEXT, role=self._program.roles.index(role))
+        node.data = {**path, "state": parent.next_state}
+        node.add_given(context.tokens)
+        turn = Turn(
+            id=1 + path["path"] * self._program.depth + level,
+            node=node,
+            parent=parent,
+            frozen_role=self._if_frozen(role),
+            level=level,
+            state=parent.sequel.state,
         )
-        node.add_given(parent.next_context)
-        position = 0 if node.context == NO_CONTEXT else parent.position + len(parent.node.tokens)
-        turn = Turn(id_, parent, node, parent.state, position)
-        self.turns[id_] = self.open[id_] = turn
+        if turn.frozen_role is None:
+            node.version = self._recipe.version
+        if context.turn is not None:
+            _continue_from(parent if context.turn == -1 else parent.path()[context.turn], turn)
+        self.turns[turn.id] = turn
+        self.open[turn.id] = turn
         return turn
 
-    def _apply(self, turn: Turn, transition: Transition) -> None:
-        self._counts.update(transition.events)
-        state, calls = transition.state, transition.state.episode.calls
-        if transition.opens_turn and (turn.stops_here or calls == self._rules.cut_after):
-            transition = Transition(state.recorded(end=End.CUT))
-        turn.state, turn.budget, turn.next_context = transition.state, 0, transition.context
-        turn.node.add_given(transition.tokens)
-        if self._training and (transition.opens_turn or turn.state.episode.end):
-            assert turn.parent
-            data, turn.node.annotations, turn.next_state = self._rules.notes(
-                turn.parent.state, state
-            )
-            turn.node.data |= data
-        if transition.jobs:
-            self._submit((self, turn), transition.jobs, self._memo)
-        elif transition.opens_turn:
-            del self.open[turn.id]
-            lineage = {name: turn.node.data[name] for name in ("path", "round", "origin")}
-            self._go_on(self._open_turn(turn, turn.id + 1, lineage))
+    def _act_on(self, turn: Turn, transition: Transition) -> None:
+        request = transition.request
+        if isinstance(request, Sample):
+            self._begin_segment(turn, request)
+        elif isinstance(request, RunJobs):
+            self._submit((self, turn), request.jobs, self._memo)
         else:
-            self._go_on(turn)
+            self._finish(turn, request)
 
-    def _go_on(self, turn: Turn) -> None:
-        if turn.state.episode.end:
-            scorer = self._rules.scorer(turn.state, training=self._training)
-            self._submit((self, turn), [scorer], self._memo)
-        else:
-            turn.budget = self._rules.budget(turn.state)
-            turn.segment_start, turn.stop_state = len(turn.node.tokens), 0
+    def _begin_segment(self, turn: Turn, request: Sample) -> None:
+        length = turn.position + len(turn.node.tokens)
+        if length == 0:
+            raise Halt("The program asked to sample with no token to go on from.")
+        if not 0 < request.budget <= self._program.context - length:
+            raise Halt(
+                f"The program asked for {request.budget} tokens after {length}, "
+                f"and its context has {self._program.context}."
+            )
+        turn.budget = request.budget
+        turn.segment_start = len(turn.node.tokens)
+        turn.stop_state = self._recipe.stops.first_state(request.stops)
+
+    def _finish(self, turn: Turn, finish: Finish) -> None:
+        del self.open[turn.id]
+        if turn.id == ROOT:
+            self.rounds_left = 0
+            return
+        self._episodes[turn.id] = dataclasses.replace(finish.episode, end=finish.reason)
+        score = finish.score
+        if score is None:
+            return
+        self._scores[turn.id] = score
+        turn.node.reward = 0.0 if math.isnan(score.reward) else score.reward
+        turn.node.data["ended"] = True
+        if not score.well_formed:
+            turn.node.data["invalid"] = True
+
+    def _check_goes_on(self, turn: Turn, request: Sample) -> None:
+        role = self._program.roles[turn.node.role]
+        if turn.id == ROOT or request.role != role or request.context != CONTINUE:
+            raise Halt(
+                "A program must open a turn to sample at first, or in a new role or context."
+            )
+
+    def _if_frozen(self, role: str) -> str | None:
+        return role if role in self._recipe.frozen_roles else None
+
+
+def _continue_from(earlier: Turn, turn: Turn) -> None:
+    """Makes `turn` see the tokens of `earlier`, and all that it saw."""
+    if earlier.frozen_role != turn.frozen_role:
+        raise Halt(
+            "A turn cannot continue a context that other weights have read. "
+            "Give it those tokens in a context of its own."
+        )
+    turn.node.context = earlier.id
+    turn.seen = earlier.lineage()
+    turn.position = earlier.position + len(earlier.node.tokens)
+
+
+def _add_head_entropy(node: Node, top_entropies: Sequence[float]) -> None:
+    if not top_entropies:
+        return
+    positions_left = max(_HEAD - node.sampled.count(True), 0)
+    so_far = node.data.get("head_entropy", 0)
+    node.data["head_entropy"] = so_far + sum(top_entropies[:positions_left])

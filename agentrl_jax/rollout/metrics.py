@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from agentrl_jax.agents.rules import EVENTS
+from agentrl_jax.agents.program import EVENTS
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.rollout.batch import Rollout
@@ -21,6 +21,7 @@ def rollout_metrics(
     scores = [score for rollout in rollouts for score in rollout.scores.values()]
     episodes = [episode for rollout in rollouts for episode in rollout.episodes.values()]
     surprise = -sum(float(rollout.tree.logprobs.sum()) for rollout in rollouts)
+    decoded_tokens = counts["sampled_tokens"] + counts["frozen_tokens"]
     return {
         **mean_scores(scores),
         "format_failures": share(not score.well_formed for score in scores),
@@ -30,7 +31,7 @@ def rollout_metrics(
         "response_tokens": mean(episode.response_tokens for episode in episodes),
         **{f"end_{end}": share(episode.end == end for episode in episodes) for end in End},
         **{name: counts[name] for name in _TOTALS},
-        "slot_use": counts["sampled_tokens"] / max(counts["slot_steps"], 1),
+        "slot_use": decoded_tokens / max(counts["slot_steps"], 1),
         "scorer_failures": len(episodes) - len(scores),
     }
 

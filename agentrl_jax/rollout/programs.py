@@ -1,4 +1,7 @@
-"""Prefill and decode: pure functions over fixed shapes, each for one replica."""
+"""The compiled programs, prefill and decode: pure functions over fixed shapes, for one replica.
+
+S counts slots, C the tokens in a prefill slot, D the model's width and V its vocabulary.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -15,7 +18,7 @@ from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.rollout.sampling import Sampling, sample, top_entropy
 from agentrl_jax.text.stops import STOPPED
 
-PREFILL_CHUNK = 32  # C, the tokens in a prefill slot.
+PREFILL_CHUNK = 32  # C.
 DECODE_STEPS = 32  # The most tokens that one call samples per slot.
 
 
@@ -48,9 +51,14 @@ class DecodeSlots(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """[S, `DECODE_STEPS`] tokens and log-probabilities, [S] counts, and the slots' new states.
+    """What was sampled.
 
-    `tops`, if asked for, has each token's term of `Turns.head_entropy`.
+    Attributes:
+      tokens, logprobs: [S, `DECODE_STEPS`], of which each slot's first `count` are its own.
+      count: [S].
+      hidden: [S, D] the state after each slot's last token.
+      stop_state: [S] in the stop automaton.
+      top_entropies: like `logprobs`, each token's term of `Turns.head_entropy`; or None.
     """
 
     tokens: Any
@@ -58,7 +66,13 @@ class Decoded(NamedTuple):
     count: Any
     hidden: Any
     stop_state: Any
-    tops: Any
+    top_entropies: Any
+
+
+class _Loop(NamedTuple):
+    step: jax.Array
+    cache: Any
+    decoded: Decoded
 
 
 def prefill(
@@ -71,7 +85,7 @@ def prefill(
     chip: Chip,
 ) -> tuple[Any, jax.Array]:
     """Returns the cache with the tokens added, and [S, D] states after each slot's last token."""
-    hidden, cache = _extend(config, dtype, chip, weights, cache, *slots)
+    hidden, cache = _extend(weights, cache, slots, config=config, dtype=dtype, chip=chip)
     last = (slots.positions != NO_POSITION).sum(axis=1) - 1
     return cache, hidden[jnp.arange(len(last)), last]
 
@@ -92,68 +106,81 @@ def decode(
     """Samples until a quarter of the paths have paused, so that the host can refill their slots.
 
     A token's random numbers depend only on `key`, its slot's stream and its position.
+
+    Returns:
+      The cache with the new tokens added, and those tokens.
     """
+    positions = slots.position[:, None] + jnp.arange(DECODE_STEPS)
+    uniforms = jax.vmap(functools.partial(_uniforms, key))(slots.stream, positions)
 
-    def draw(stream: jax.Array, position: jax.Array) -> jax.Array:
-        path_key = jax.random.fold_in(jax.random.fold_in(key, stream[0]), stream[1])
-        keys = jax.vmap(functools.partial(jax.random.fold_in, path_key))(position)
-        return jax.vmap(lambda key: jax.random.uniform(key, (2,)))(keys)
+    def is_active(decoded: Decoded) -> jax.Array:
+        return (decoded.count < slots.budget) & (decoded.stop_state != STOPPED)
 
-    uniforms = jax.vmap(draw)(slots.stream, slots.position[:, None] + jnp.arange(DECODE_STEPS))
+    def most_are_active(loop: _Loop) -> jax.Array:
+        active = jnp.count_nonzero(is_active(loop.decoded))
+        return 4 * active > 3 * jnp.count_nonzero(slots.budget)
 
-    def is_active(out: Decoded) -> jax.Array:
-        return (out.count < slots.budget) & (out.stop_state != STOPPED)
-
-    def goes_on(state: tuple[jax.Array, Any, Decoded]) -> jax.Array:
-        return 4 * is_active(state[2]).sum() > 3 * (slots.budget > 0).sum()
-
-    def step(state: tuple[jax.Array, Any, Decoded]) -> tuple[jax.Array, Any, Decoded]:
-        i, cache, out = state
-        active = is_active(out)
+    def sample_one(loop: _Loop) -> _Loop:
+        before = loop.decoded
+        active = is_active(before)
         with jax.named_scope("logits"):
-            own = linear(out.hidden, weights["lm_head"], dtype)
-            logits = sharding.gather(own, sharding.TENSOR, 1)
-        tokens, logprobs = sample(logits, uniforms[:, i], sampling)
-        positions = jnp.where(active, slots.position + i, NO_POSITION)
-        hidden, cache = _extend(
-            config, dtype, chip, weights, cache, tokens[:, None], positions[:, None], slots.tables
+            shard = linear(before.hidden, weights["lm_head"], dtype)
+            logits = sharding.gather(shard, sharding.TENSOR, 1)
+        tokens, logprobs = sample(logits, uniforms[:, loop.step], sampling)
+        position = jnp.where(active, slots.position + loop.step, NO_POSITION)
+        new = PrefillSlots(tokens[:, None], position[:, None], slots.tables)
+        hidden, cache = _extend(weights, loop.cache, new, config=config, dtype=dtype, chip=chip)
+        top_entropies = None
+        if head_entropy:
+            terms = top_entropy(logits, tokens, sampling)
+            top_entropies = before.top_entropies.at[:, loop.step].set(terms)
+        after = Decoded(
+            tokens=before.tokens.at[:, loop.step].set(tokens),
+            logprobs=before.logprobs.at[:, loop.step].set(logprobs),
+            count=jnp.where(active, before.count + 1, before.count),
+            hidden=jnp.where(active[:, None], hidden[:, 0], before.hidden),
+            stop_state=jnp.where(active, stop_table[before.stop_state, tokens], before.stop_state),
+            top_entropies=top_entropies,
         )
-        out = Decoded(
-            out.tokens.at[:, i].set(tokens),
-            out.logprobs.at[:, i].set(logprobs),
-            out.count + active,
-            jnp.where(active[:, None], hidden[:, 0], out.hidden),
-            jnp.where(active, stop_table[out.stop_state, tokens], out.stop_state),
-            out.tops.at[:, i].set(top_entropy(logits, tokens, sampling)) if head_entropy else None,
-        )
-        return i + 1, cache, out
+        return _Loop(loop.step + 1, cache, after)
 
-    empty = jnp.zeros((len(slots.budget), DECODE_STEPS))
-    out = Decoded(
-        empty.astype(int),
-        empty,
-        0 * slots.budget,
-        slots.hidden,
-        slots.stop_state,
-        empty if head_entropy else None,
+    nothing = Decoded(
+        tokens=jnp.zeros(positions.shape, int),
+        logprobs=jnp.zeros(positions.shape),
+        count=jnp.zeros_like(slots.budget),
+        hidden=slots.hidden,
+        stop_state=slots.stop_state,
+        top_entropies=jnp.zeros(positions.shape) if head_entropy else None,
     )
-    return jax.lax.while_loop(goes_on, step, (jnp.array(0), cache, out))[1:]
+    end = jax.lax.while_loop(most_are_active, sample_one, _Loop(jnp.array(0), cache, nothing))
+    return end.cache, end.decoded
+
+
+def _uniforms(key: jax.Array, stream: jax.Array, positions: jax.Array) -> jax.Array:
+    """Two random numbers for each of one turn's positions."""
+    task_key = jax.random.fold_in(key, stream[0])
+    turn_key = jax.random.fold_in(task_key, stream[1])
+
+    def at(position: jax.Array) -> jax.Array:
+        return jax.random.uniform(jax.random.fold_in(turn_key, position), (2,))
+
+    return jax.vmap(at)(positions)
 
 
 def _extend(
+    weights: decoder.Params,
+    cache: Any,
+    new: PrefillSlots,
+    *,
     config: ModelConfig,
     dtype: str,
     chip: Chip,
-    weights: decoder.Params,
-    cache: Any,
-    tokens: jax.Array,
-    positions: jax.Array,
-    tables: PageTables,
 ) -> tuple[jax.Array, Any]:
+    """Runs the model on new tokens. Returns the state after each, and the cache with them."""
     attend = functools.partial(
-        paged_attention, tables=tables, positions=positions, dtype=dtype, chip=chip
+        paged_attention, tables=new.tables, positions=new.positions, dtype=dtype, chip=chip
     )
     hidden, cache = decoder.forward_cached(
-        config, weights, tokens.ravel(), positions.ravel(), attend, cache, dtype=dtype
+        config, weights, new.tokens.ravel(), new.positions.ravel(), attend, cache, dtype=dtype
     )
-    return hidden.reshape(*tokens.shape, -1), cache
+    return hidden.reshape(*new.tokens.shape, -1), cache

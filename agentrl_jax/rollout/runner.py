@@ -1,13 +1,14 @@
 """Runs the compiled programs on slots: builds their arrays, and reads their results back."""
 
-import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from agentrl_jax.base.bound import Bound
 from agentrl_jax.models import decoder, lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.paged_attention import (
@@ -21,125 +22,170 @@ from agentrl_jax.models.paged_attention import (
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.replicas import EACH, SAME, Replicas, stack, unstack
 from agentrl_jax.rollout import programs
+from agentrl_jax.rollout.capacity import PoolSize
+from agentrl_jax.rollout.growing import Drawn
 from agentrl_jax.rollout.pool import Slot
 from agentrl_jax.rollout.sampling import Sampling
+
+Work = Sequence[Sequence[Slot]]  # For each replica of this host.
 
 
 class Runner:
     """Holds the sampling weights and the cache from `load` until `unload`.
 
-    `prefill` and `decode` take a list of slots for each replica of this host, padded to `size`.
-    They involve no other host.
+    `prefill` and `decode` pad each replica's work to `size` slots, and involve no other host. They
+    run on the weights of `frozen_role`, or without one on the policy's.
     """
 
     def __init__(
         self,
         config: ModelConfig,
         dtype: str,
+        replicas: Replicas,
         sampling: Sampling,
         stop_table: np.ndarray,
-        replicas: Replicas,
+        pool: PoolSize,
         *,
         head_entropy: bool,
-        pages: int,
-        pages_per_path: int,
     ):
+        local = replicas.local()
+        self._replicas = replicas
         self._hidden_size = config.hidden_size
-        self._entries = -(-pages_per_path // PAGES_PER_BLOCK) * PAGES_PER_BLOCK
-        self._localize, local, bind = replicas.localize, replicas.local(), functools.partial
+        self._table_size = math.ceil(pool.per_path / PAGES_PER_BLOCK) * PAGES_PER_BLOCK
         self._stop_table = local.share(stop_table)
-        convert, shapes = bind(decoder.sampling_weights, dtype=dtype), lora.policy_shapes(config)
-        weights = sharding.specs(jax.eval_shape(convert, shapes), without=sharding.FSDP)
-        cache = PartitionSpec(sharding.REPLICA, sharding.TENSOR)
-        model: dict[str, Any] = {"config": config, "dtype": dtype, "chip": replicas.chip}
-        self._convert = replicas.compile(convert, (sharding.specs(shapes),), weights)
-        self._empty_cache = local.compile(bind(empty_cache, pages=pages, **model), (), cache)
-        self._prefill = local.compile(
-            bind(programs.prefill, **model), (weights, cache, EACH), (cache, EACH), donate=[1]
-        )
-        self._decode = local.compile(
-            bind(programs.decode, sampling=sampling, head_entropy=head_entropy, **model),
-            (weights, SAME, SAME, cache, EACH),
-            (cache, EACH),
-            donate=[3],
-        )
-        self._weights: Any = None
+        self._weights: dict[str | None, decoder.Params] = {}
         self._cache: Any = None
 
-    def load(self, params: decoder.Params) -> None:
-        """Reshards the weights for decoding. All hosts must call it."""
-        # The conversion's working memory is free again before the pool is allocated.
-        self._weights = jax.block_until_ready(self._localize(self._convert(params)))
+        shapes = lora.policy_shapes(config)
+        convert = Bound(decoder.sampling_weights, dtype=dtype)
+        weights = sharding.specs(jax.eval_shape(convert, shapes), without=sharding.FSDP)
+        self._convert = replicas.compile(convert, (sharding.specs(shapes),), weights)
+
+        model: dict[str, Any] = {"config": config, "dtype": dtype, "chip": replicas.chip}
+        cache = PartitionSpec(sharding.REPLICA, sharding.TENSOR)
+        self._empty_cache = local.compile(Bound(empty_cache, pages=pool.pages, **model), (), cache)
+        self._prefill = local.compile(
+            Bound(programs.prefill, **model),
+            inputs=(weights, cache, EACH),
+            outputs=(cache, EACH),
+            donate=[1],
+        )
+        self._decode = local.compile(
+            Bound(programs.decode, sampling=sampling, head_entropy=head_entropy, **model),
+            inputs=(weights, SAME, SAME, cache, EACH),
+            outputs=(cache, EACH),
+            donate=[3],
+        )
+
+    def load(
+        self, policy: decoder.Params, frozen: Mapping[str, decoder.Params] | None = None
+    ) -> None:
+        """Reshards the policy's weights, and those of frozen roles. All hosts must call it."""
+        self.unload()
+        self._weights[None] = self._for_sampling(policy)
+        for role, weights in (frozen or {}).items():
+            self._weights[role] = self._for_sampling(weights)
         self._cache = self._empty_cache()
 
     def unload(self) -> None:
-        self._weights = self._cache = None
+        self._weights = {}
+        self._cache = None
 
-    def prefill(self, work: Sequence[Sequence[Slot]], size: int) -> None:
+    def prefill(self, work: Work, size: int, frozen_role: str | None) -> None:
         """Caches the slots' tokens."""
-        for slots, states in zip(work, unstack(self.start_prefill(work, size)), strict=True):
-            for slot, state in zip(slots, states, strict=False):
-                slot.turn.cached, slot.turn.hidden = slot.end, state.copy()
+        by_replica = unstack(self.start_prefill(work, size, frozen_role))
+        for slots, hidden in zip(work, by_replica, strict=True):
+            for i, slot in enumerate(slots):
+                slot.turn.cached = slot.end
+                slot.turn.hidden = hidden[i].copy()
 
     def decode(
-        self, work: Sequence[Sequence[Slot]], size: int, key: np.ndarray
-    ) -> list[list[tuple[list[int], list[float], int, list[float]]]]:
-        """Returns each slot's new tokens, now cached, their log-probs, stop state and `tops`."""
-        results = []
-        for slots, out in zip(work, unstack(self.start_decode(work, size, key)), strict=True):
-            sampled = []
-            for i, (slot, tokens, logprobs, count, hidden, state) in enumerate(
-                zip(slots, *out[:-1], strict=False)
-            ):
-                if not np.isfinite(logprobs[:count]).all():
-                    raise FloatingPointError("The model's logits are not finite.")
-                slot.turn.cached, slot.turn.hidden = slot.start + int(count), hidden.copy()
-                tops = [] if out.tops is None else out.tops[i, :count].tolist()
-                sampled.append(
-                    (tokens[:count].tolist(), logprobs[:count].tolist(), int(state), tops)
-                )
-            results.append(sampled)
-        return results
+        self, work: Work, size: int, key: np.ndarray, frozen_role: str | None
+    ) -> list[list[Drawn]]:
+        """Samples and caches new tokens, and returns those of each replica's slots."""
+        by_replica = unstack(self.start_decode(work, size, key, frozen_role))
+        return [_read(slots, decoded) for slots, decoded in zip(work, by_replica, strict=True)]
 
-    def start_prefill(self, work: Sequence[Sequence[Slot]], size: int) -> jax.Array:
+    def start_prefill(self, work: Work, size: int, frozen_role: str | None = None) -> jax.Array:
         """Runs the program, and leaves its result on the devices."""
         arrays = stack([self._prefill_slots(slots, size) for slots in work])
-        self._cache, hidden = self._prefill(self._weights, self._cache, arrays)
+        self._cache, hidden = self._prefill(self._weights[frozen_role], self._cache, arrays)
         return hidden
 
     def start_decode(
-        self, work: Sequence[Sequence[Slot]], size: int, key: np.ndarray
+        self, work: Work, size: int, key: np.ndarray, frozen_role: str | None = None
     ) -> programs.Decoded:
         """Runs the program, and leaves its result on the devices."""
         arrays = stack([self._decode_slots(slots, size) for slots in work])
-        self._cache, out = self._decode(self._weights, self._stop_table, key, self._cache, arrays)
-        return out
+        weights = self._weights[frozen_role]
+        self._cache, decoded = self._decode(weights, self._stop_table, key, self._cache, arrays)
+        return decoded
+
+    def _for_sampling(self, weights: decoder.Params) -> decoder.Params:
+        # Waiting frees the conversion's working memory before the pool is allocated.
+        return jax.block_until_ready(self._replicas.localize(self._convert(weights)))
 
     def _prefill_slots(self, slots: Sequence[Slot], size: int) -> programs.PrefillSlots:
         tokens = np.zeros((size, programs.PREFILL_CHUNK), np.int32)
         positions = np.full_like(tokens, NO_POSITION)
-        for i, (_, turn, start, end) in enumerate(slots):
-            tokens[i, : end - start] = turn.node.tokens[start:end]
-            positions[i, : end - start] = range(turn.position + start, turn.position + end)
+        for i, slot in enumerate(slots):
+            count = slot.end - slot.start
+            first_position = slot.turn.position + slot.start
+            tokens[i, :count] = slot.turn.node.tokens[slot.start : slot.end]
+            positions[i, :count] = range(first_position, first_position + count)
         return programs.PrefillSlots(tokens, positions, self._tables(slots, size))
 
     def _decode_slots(self, slots: Sequence[Slot], size: int) -> programs.DecodeSlots:
-        hidden = np.zeros((size, self._hidden_size), np.float32)
-        numbers = np.zeros((size, 5), np.int32)
-        for i, (tree, turn, start, end) in enumerate(slots):
-            hidden[i] = turn.hidden if start or not turn.parent else turn.parent.hidden
-            numbers[i] = turn.position + start, end - start, turn.stop_state, tree.number, turn.id
-        position, budget, stop_state = numbers.T[:3]
-        tables = self._tables(slots, size)
-        return programs.DecodeSlots(hidden, position, budget, stop_state, numbers[:, 3:], tables)
+        arrays = programs.DecodeSlots(
+            hidden=np.zeros((size, self._hidden_size), np.float32),
+            position=np.zeros(size, np.int32),
+            budget=np.zeros(size, np.int32),
+            stop_state=np.zeros(size, np.int32),
+            stream=np.zeros((size, 2), np.int32),
+            tables=self._tables(slots, size),
+        )
+        for i, slot in enumerate(slots):
+            turn = slot.turn
+            arrays.hidden[i] = turn.last_hidden()
+            arrays.position[i] = turn.position + slot.start
+            arrays.budget[i] = slot.end - slot.start
+            arrays.stop_state[i] = turn.stop_state
+            arrays.stream[i] = slot.tree.number, turn.id
+        return arrays
 
     def _tables(self, slots: Sequence[Slot], size: int) -> PageTables:
-        pages = np.zeros((size, self._entries), np.int32)
-        starts = np.full((size, self._entries + 1), NEVER, np.int32)
+        page_table = np.zeros((size, self._table_size), np.int32)
+        start_table = np.full((size, self._table_size + 1), NEVER, np.int32)
         for i, slot in enumerate(slots):
-            own_pages, own_starts = list[int](), list[int]()
+            pages: list[int] = []
+            starts: list[int] = []
             for turn in slot.turn.lineage():
-                own_pages += turn.pages
-                own_starts += range(turn.position, turn.position + PAGE * len(turn.pages), PAGE)
-            pages[i, : len(own_pages)], starts[i, : len(own_pages)] = own_pages, own_starts
-        return PageTables(pages, starts)
+                pages += turn.pages
+                starts += range(turn.position, turn.position + PAGE * len(turn.pages), PAGE)
+            page_table[i, : len(pages)] = pages
+            start_table[i, : len(starts)] = starts
+        return PageTables(page_table, start_table)
+
+
+def _read(slots: Sequence[Slot], decoded: programs.Decoded) -> list[Drawn]:
+    """Splits one replica's result by slot, and notes in each turn how far it is cached."""
+    drawn = []
+    for i, slot in enumerate(slots):
+        count = int(decoded.count[i])
+        logprobs = decoded.logprobs[i, :count]
+        if not np.isfinite(logprobs).all():
+            raise FloatingPointError("The model's logits are not finite.")
+        slot.turn.cached = slot.start + count
+        slot.turn.hidden = decoded.hidden[i].copy()
+        top_entropies = []
+        if decoded.top_entropies is not None:
+            top_entropies = decoded.top_entropies[i, :count].tolist()
+        drawn.append(
+            Drawn(
+                tokens=decoded.tokens[i, :count].tolist(),
+                logprobs=logprobs.tolist(),
+                stop_state=int(decoded.stop_state[i]),
+                top_entropies=top_entropies,
+            )
+        )
+    return drawn

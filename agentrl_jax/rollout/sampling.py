@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from agentrl_jax.base.options import Options, option
 
-_GROUP, _TOP = 256, 10
+_GROUP = 256  # Tokens in a group of the vocabulary.
+_TOP = 10  # The likeliest tokens that `top_entropy` covers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,12 +19,16 @@ class Sampling(Options):
     top_k: int | None = option(None, "Sample among this many likeliest tokens.", low=1)
     top_p: float = option(1.0, "Sample among the likeliest tokens of this mass.", low=1e-6, high=1)
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0
+
 
 @jax.named_scope("sampling")
 def sample(
     logits: jax.Array, uniforms: jax.Array, sampling: Sampling
 ) -> tuple[jax.Array, jax.Array]:
-    """Inverts the distribution function twice: for a group of tokens, then within the group.
+    """Samples one token for each of S slots.
 
     Args:
       logits: [S, V].
@@ -32,42 +37,56 @@ def sample(
 
     Returns:
       [S] tokens and their [S] log-probabilities. Those are of the whole softmax at the
-      temperature (1 if greedy), whatever top-k and top-p removed, as the trainer computes them.
+      temperature (1 if greedy), whatever top-k and top-p removed, as the learner computes them.
     """
     chex.assert_shape(uniforms, (len(logits), 2))
-    logits = logits / (sampling.temperature or 1)
+    logits = _tempered(logits, sampling)
     logits -= logits.max(axis=1, keepdims=True)
-    weights = kept = jnp.exp(logits)
-    if sampling.top_k:
-        kept = _keep_likeliest(kept, jnp.ones_like(kept), sampling.top_k)
-    if sampling.top_p < 1:
-        kept = _keep_likeliest(kept, kept, sampling.top_p * kept.sum(axis=1))
-    slot = jnp.arange(len(logits))
-    if sampling.temperature:
-        groups = jnp.pad(kept, ((0, 0), (0, -kept.shape[1] % _GROUP))).reshape(
-            len(slot), -1, _GROUP
-        )
-        group = _invert(groups.sum(axis=2), uniforms[:, 0])
-        tokens = group * _GROUP + _invert(groups[slot, group], uniforms[:, 1])
-    else:
+    weights = jnp.exp(logits)
+    if sampling.is_greedy:
         tokens = logits.argmax(axis=1)
-    return tokens, logits[slot, tokens] - jnp.log(weights.sum(axis=1))
+    else:
+        tokens = _draw(_truncated(weights, sampling), uniforms)
+    logprobs = logits[jnp.arange(len(logits)), tokens] - jnp.log(weights.sum(axis=1))
+    return tokens, logprobs
 
 
 def top_entropy(logits: jax.Array, tokens: jax.Array, sampling: Sampling) -> jax.Array:
-    """[S] Σ −p·ln p/ln V, over the ten likeliest tokens and the sampled one."""
-    logprobs = jax.nn.log_softmax(logits / (sampling.temperature or 1))
-    top, ids = jax.lax.top_k(logprobs, _TOP)
-    own = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
-    terms = jnp.concatenate(
-        [top, jnp.where((ids == tokens[:, None]).any(1, keepdims=True), 0, own)], 1
-    )
+    """[S] Σ −p·ln p/ln V, over the ten likeliest tokens of [S, V] logits and the sampled one."""
+    logprobs = jax.nn.log_softmax(_tempered(logits, sampling))
+    top_logprobs, top_tokens = jax.lax.top_k(logprobs, _TOP)
+    sampled = jnp.take_along_axis(logprobs, tokens[:, None], axis=1)
+    is_counted = (top_tokens == tokens[:, None]).any(axis=1, keepdims=True)
+    terms = jnp.concatenate([top_logprobs, jnp.where(is_counted, 0, sampled)], axis=1)
     return -jnp.sum(jnp.exp(terms) * terms, axis=1) / math.log(logits.shape[1])
+
+
+def _tempered(logits: jax.Array, sampling: Sampling) -> jax.Array:
+    return logits if sampling.is_greedy else logits / sampling.temperature
+
+
+def _truncated(weights: jax.Array, sampling: Sampling) -> jax.Array:
+    if sampling.top_k:
+        weights = _keep_likeliest(weights, jnp.ones_like(weights), sampling.top_k)
+    if sampling.top_p < 1:
+        weights = _keep_likeliest(weights, weights, sampling.top_p * weights.sum(axis=1))
+    return weights
+
+
+def _draw(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
+    """Inverts the distribution function twice: for a group of tokens, then within the group."""
+    slots, vocab_size = weights.shape
+    padded = jnp.pad(weights, ((0, 0), (0, -vocab_size % _GROUP)))
+    groups = padded.reshape(slots, -1, _GROUP)
+    group = _invert(groups.sum(axis=2), uniforms[:, 0])
+    member = _invert(groups[jnp.arange(slots), group], uniforms[:, 1])
+    return group * _GROUP + member
 
 
 def _invert(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
     totals = jnp.cumsum(weights, axis=1)
-    return jnp.argmax((totals > uniforms[:, None] * totals[:, -1:]) & (weights > 0), axis=1)
+    is_past = totals > uniforms[:, None] * totals[:, -1:]
+    return jnp.argmax(is_past & (weights > 0), axis=1)
 
 
 def _keep_likeliest(weights: jax.Array, sizes: jax.Array, wanted: jax.Array | int) -> jax.Array:
@@ -76,8 +95,8 @@ def _keep_likeliest(weights: jax.Array, sizes: jax.Array, wanted: jax.Array | in
 
     def try_bit(i: int, threshold: jax.Array) -> jax.Array:
         higher = threshold | (1 << (29 - i))  # No weight exceeds 1, so the top two bits are 0.
-        enough = jnp.where(bits >= higher[:, None], sizes, 0).sum(axis=1) >= wanted
-        return jnp.where(enough, higher, threshold)
+        kept_size = jnp.where(bits >= higher[:, None], sizes, 0).sum(axis=1)
+        return jnp.where(kept_size >= wanted, higher, threshold)
 
     threshold = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(weights), jnp.int32))
     return jnp.where(bits >= threshold[:, None], weights, 0)

@@ -22,9 +22,13 @@ class EndpointOptions(Options):
 
 
 def connect(values: Values, rules: Rules) -> Completions | None:
-    if not (options := build(EndpointOptions, values)).endpoint:
+    """The server that the settings name, if any, after a trial request."""
+    options = build(EndpointOptions, values)
+    if not options.endpoint:
         return None
-    unused = [name for name in _OF_OUR_SAMPLER if values.get(name)]
-    if unused := unused + ["top_p"] * (values["top_p"] < 1):
-        raise UsageError(f"Remove `{unused[0]}`: with `endpoint`, the server runs the model.")
+    unread = [name for name in _OF_OUR_SAMPLER if values.get(name)]
+    if values["top_p"] < 1:
+        unread.append("top_p")
+    if unread:
+        raise UsageError(f"Remove `{unread[0]}`: with `endpoint`, the server runs the model.")
     return Completions(options.endpoint, rules.chat, options.endpoint_model, values["temperature"])

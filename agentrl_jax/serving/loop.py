@@ -1,41 +1,58 @@
-"""One episode, by the rules of training, with any sampler."""
+"""One path of a program, with a server in the place of the engine."""
 
 import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from agentrl_jax.agents.path_state import PathState
-from agentrl_jax.agents.rules import Rules
+from agentrl_jax.agents.program import Finish, Program, Request, Result, RunJobs, Sample, Sampled
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.reward import Score
 from agentrl_jax.serving.completions import Segment
-from agentrl_jax.tools.executor import Executor, Job, Outcome
+from agentrl_jax.tools.executor import Executor
 
-Sample = Callable[[Sequence[int], int, Sequence[str]], Segment]
+_WORKERS = 16
+# From a context, a budget and stop strings, as `Completions` is. It samples for every role.
+Server = Callable[[Sequence[int], int, Sequence[str]], Segment]
 
 
 class Played(NamedTuple):
-    """`counts` has the rules' events, `sampled_tokens` and `retokenized_turns`."""
+    """How a path ended, and its program's events, `sampled_tokens` and `retokenized_turns`."""
 
-    state: PathState
-    score: Score | None
+    finish: Finish
     counts: collections.Counter[str]
 
 
-def play(rules: Rules, sample: Sample, task: Task, tool_timeout: float) -> Played:
-    (state, context), counts = rules.start(task), collections.Counter[str]()
-    with Executor(workers=16, timeout=tool_timeout) as executor:
+def play(program: Program, server: Server, task: Task, tool_timeout: float) -> Played:
+    """Plays one episode, as in an evaluation."""
+    counts = collections.Counter[str]()
+    contexts: list[list[int]] = [[]]  # For the prompt and each turn, its tokens and all it saw.
+    transition = program.start(task)
+    result: Result
+    with Executor(workers=_WORKERS, timeout=tool_timeout) as executor:
+        while True:
+            counts.update(transition.events)
+            contexts[-1] += transition.tokens
+            request = transition.request
+            if transition.opens_turn:
+                contexts.append(_first_context(request, contexts))
+            if isinstance(request, Finish):
+                return Played(request, counts)
+            if isinstance(request, RunJobs):
+                executor.submit(None, request.jobs)
+                ((_, result),) = executor.collect(wait=True)
+            else:
+                segment = server(list(contexts[-1]), request.budget, request.stops.strings)
+                contexts[-1] += segment.tokens
+                counts["sampled_tokens"] += len(segment.tokens)
+                if not segment.exact:
+                    counts["retokenized_turns"] += 1
+                result = Sampled(segment.tokens, segment.stopped)
+            transition = program.resume(transition.state, result)
 
-        def run(jobs: Sequence[Job]) -> list[Outcome]:
-            executor.submit(None, jobs)
-            return executor.collect(wait=True)[0][1]
 
-        while not state.episode.end:
-            stops = rules.dialogue.protocol.stop_strings
-            tokens, stopped, exact = sample(context, rules.budget(state), stops)
-            step = rules.after_segment(state, tokens, stopped)
-            counts.update(step.events, sampled_tokens=len(tokens), retokenized_turns=not exact)
-            while step.jobs:
-                counts.update((step := rules.after_calls(step.state, run(step.jobs))).events)
-            state, context = step.state, [*step.context] or [*context, *tokens, *step.tokens]
-        return Played(state, run([rules.scorer(state, training=False)])[0].value, counts)
+def _first_context(request: Request, earlier: Sequence[list[int]]) -> list[int]:
+    """What a turn sees when it opens with `request`."""
+    if not isinstance(request, Sample):
+        return list(earlier[-1])
+    if request.context.turn is None:
+        return list(request.context.tokens)
+    return [*earlier[request.context.turn], *request.context.tokens]

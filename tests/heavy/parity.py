@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from agentrl_jax.agents.program import TRAINING
 from agentrl_jax.learner import update
-from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.models import decoder
 from agentrl_jax.models.tree_attention import tree_attention
 from agentrl_jax.planning.bench.workloads import FixedRules, Workload
@@ -98,9 +98,9 @@ def assert_tree_matches(model, folder, scratch, version=5, tolerance=1e-4, **req
 
     Prefill and decode give the sampler's log-probabilities, and the packed pass the trainer's.
     """
-    policy, method = open_policy(str(model)), MethodOptions(chains=2, rounds=1, branches=2)
+    policy = open_policy(str(model))
     config, params = policy.config, policy.read_params()
-    rules = FixedRules(Workload(method, 1, 1000, 6, 3, 15), min(config.vocab_size, 4000))
+    rules = FixedRules(Workload("at2po", {}, 1, 1000, 6, 3, 15), min(config.vocab_size, 4000))
     engine = toys.engine(
         devices=(devices := toys.replicas()),
         config=config,
@@ -109,9 +109,9 @@ def assert_tree_matches(model, folder, scratch, version=5, tolerance=1e-4, **req
         decode_slots=2,
         kv_tokens=2048,
     )
-    ((_, tree, *_),), _ = engine.grow(
-        devices.share(params), [rules.task(0)], np.zeros(2, "u4"), training=True
-    )
+    engine.load(devices.share(params))
+    engine.submit({0: rules.task(0)}, np.zeros(2, "u4"), TRAINING)
+    tree = engine.collect().rollouts[0].tree
     paths = [toys.path(tree, leaf).tolist() for leaf in tree.leaves]
     wanted = theirs(folder, scratch, version, paths=paths, **request)
     ((packed,),), _ = pack([tree], budget=1280, width=48)

@@ -32,11 +32,14 @@ def forward_flops(config: ModelConfig, *, tokens: int, sampled: int, attended: i
       sampled: those of them that need logits.
       attended: pairs of a token and one that it sees.
     """
-    hidden, head = config.hidden_size, config.head_dim
-    queries, keys = config.num_attention_heads * head, config.num_key_value_heads * head
-    weights = hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size)
-    layers = config.num_hidden_layers * (tokens * weights + attended * 2 * queries)
-    return 2 * (layers + sampled * hidden * config.vocab_size)
+    query_size = config.num_attention_heads * config.head_dim
+    key_size = config.num_key_value_heads * config.head_dim
+    attention_weights = config.hidden_size * 2 * (query_size + key_size)
+    mlp_weights = config.hidden_size * 3 * config.intermediate_size
+    per_layer = tokens * (attention_weights + mlp_weights) + attended * 2 * query_size
+    logits = sampled * config.hidden_size * config.vocab_size
+    multiplications = config.num_hidden_layers * per_layer + logits
+    return 2 * multiplications  # Each comes with an addition.
 
 
 def peak_flops(devices: int, dtype: str) -> tuple[float, str]:
@@ -44,8 +47,9 @@ def peak_flops(devices: int, dtype: str) -> tuple[float, str]:
     device = jax.local_devices()[0]
     if dtype == "bfloat16" and device.device_kind in _PUBLISHED:
         return devices * _PUBLISHED[device.device_kind] * 1e12, "data sheet"
-    # The CPU devices of a host share its cores.
-    size, count = (1024, jax.process_count()) if device.platform == "cpu" else (8192, devices)
+    is_cpu = device.platform == "cpu"
+    size = 1024 if is_cpu else 8192
+    count = jax.process_count() if is_cpu else devices  # A host's CPU devices share its cores.
     x = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype))
     product = jax.jit(functools.partial(contract, "ij,jk->ik", dtype=dtype))
     seconds = min(timeit.repeat(lambda: product(x, x).block_until_ready(), number=1, repeat=30))

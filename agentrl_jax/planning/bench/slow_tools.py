@@ -3,55 +3,69 @@
 import collections
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from agentrl_jax.agents.program import TRAINING
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.planning.bench.workloads import FixedRules, latency
 from agentrl_jax.rollout.engine import Engine, step_key
+from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.together import grow_together
 from agentrl_jax.tree.tree import Tree
+from agentrl_jax.tree.turns import ROOT
 
 # For each round of a tree, and each path that it starts, the latency after each of its own turns.
 Rounds = Sequence[Sequence[Sequence[float]]]
 
 
+class _Timed(NamedTuple):
+    seconds: float
+    trees: list[Rounds]
+    counts: collections.Counter[str]
+
+
 def measure(
-    engine: Engine, rules: FixedRules, params: Params, trees: int, step: int
+    engine: Engine, program: FixedRules, weights: Params, trees: int, step: int
 ) -> dict[str, float]:
-    """Grows trees with instant tools and then with slow ones. `docs/performance.md` has the keys.
+    """Grows trees with instant tools and then with slow ones, and compares the times.
 
     Latency is scaled so that waiting for all calls after each turn would double the rollout.
     """
 
-    def grow(count: int, median_wait: float) -> tuple[float, list[Rounds], dict[str, int]]:
-        rules.median_wait, began = median_wait, time.perf_counter()
-        tasks = [rules.task(step * trees + i) for i in range(count)]
-        rollouts, counts = engine.grow(params, tasks, step_key(0, step), training=True)
+    def grow(count: int, median_wait: float) -> _Timed:
+        program.median_wait = median_wait
+        tasks = [program.task(step * trees + i) for i in range(count)]
+        began = time.perf_counter()
+        rollouts, counts = grow_together(engine, weights, tasks, step_key(0, step), TRAINING)
         seconds = time.perf_counter() - began
-        return seconds, [_rounds(rollout.tree, engine) for rollout in rollouts], counts
+        return _Timed(seconds, [_rounds(r.tree, engine.growth) for r in rollouts], counts)
 
-    alone_s, (alone,), _ = grow(1, 0)
-    turn_s = alone_s / critical_path(alone, turn_s=1, median_wait=0)
-    decoding_s, instant, _ = grow(trees, 0)
-    median = decoding_s / lockstep_wait(instant)
-    rollout_s, slow, counts = grow(trees, median)
-    critical_s = max(critical_path(rounds, turn_s, median) for rounds in slow)
+    alone = grow(1, median_wait=0)
+    turn_s = alone.seconds / critical_path(alone.trees[0], turn_s=1, median_wait=0)
+    instant = grow(trees, median_wait=0)
+    median_wait = instant.seconds / lockstep_wait(instant.trees)
+    slow = grow(trees, median_wait)
+    critical_s = max(critical_path(rounds, turn_s, median_wait) for rounds in slow.trees)
+    total_wait = sum(sum(path) for rounds in slow.trees for paths in rounds for path in paths)
     return {
-        "rollout_s": rollout_s,
+        "rollout_s": slow.seconds,
         "update_s": 0.0,
-        "step_s": rollout_s,
-        "decoding_s": decoding_s,
+        "step_s": slow.seconds,
+        "decoding_s": instant.seconds,
         "critical_path_s": critical_s,
-        "over_bound": rollout_s / max(decoding_s, critical_s),
-        "lockstep_wait_s": median * lockstep_wait(slow),
-        "total_wait_s": median * sum(sum(path) for t in slow for paths in t for path in paths),
-        "slot_use": counts["sampled_tokens"] / counts["slot_steps"],
+        "over_bound": slow.seconds / max(instant.seconds, critical_s),
+        "lockstep_wait_s": median_wait * lockstep_wait(slow.trees),
+        "total_wait_s": median_wait * total_wait,
+        "slot_use": slow.counts["sampled_tokens"] / slow.counts["slot_steps"],
     }
 
 
 def critical_path(rounds: Rounds, turn_s: float, median_wait: float) -> float:
     """A round lasts as long as its slowest path, and starts when the one before has ended."""
-    return sum(
-        max(len(path) * turn_s + sum(path) * median_wait for path in paths) for paths in rounds
-    )
+    seconds = 0.0
+    for paths in rounds:
+        seconds += max(len(path) * turn_s + sum(path) * median_wait for path in paths)
+    return seconds
 
 
 def lockstep_wait(trees: Sequence[Rounds]) -> float:
@@ -65,12 +79,16 @@ def lockstep_wait(trees: Sequence[Rounds]) -> float:
     return sum(slowest.values())
 
 
-def _rounds(tree: Tree, engine: Engine) -> Rounds:
-    growth = engine.growth
-    paths: list[list[float]] = [[] for _ in range(growth.paths)]
-    for node in list(tree.paths)[1:]:  # In the order of `growing.Turn.id`.
-        tokens = tree.tokens[tree.span(node)][tree.sampled[tree.span(node)]]
-        wait = 0 if node in tree.leaves else latency(tokens.tolist())
-        paths[(node - 1) // engine.rules.depth].append(wait)
-    later = range(growth.chains, growth.paths, growth.branches)
-    return [paths[: growth.chains], *(paths[i : i + growth.branches] for i in later)]
+def _rounds(tree: Tree, growth: Growth) -> Rounds:
+    waits: list[list[float]] = [[] for _ in range(growth.paths)]
+    for node in tree.paths:
+        if node == ROOT:
+            continue
+        span = tree.span(node)
+        sampled = tree.tokens[span][tree.sampled[span]]
+        wait = 0 if node in tree.leaves else latency(sampled.tolist())
+        waits[tree.data["path"][node]].append(wait)
+    rounds = [waits[: growth.chains]]
+    for first in range(growth.chains, growth.paths, growth.branches):
+        rounds.append(waits[first : first + growth.branches])
+    return rounds

@@ -5,28 +5,41 @@ import functools
 import random
 import time
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from agentrl_jax.agents.notes import Notes
-from agentrl_jax.agents.path_state import PathState, Transition
-from agentrl_jax.agents.rules import Rules
+from agentrl_jax.agents.program import (
+    CONTINUE,
+    EVALUATION,
+    POLICY,
+    Finish,
+    Mode,
+    Program,
+    Result,
+    RunJobs,
+    Sample,
+    Sampled,
+    Stops,
+    Transition,
+)
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.episode import End
+from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.methods.compose import MethodOptions
-from agentrl_jax.methods.presets import PRESETS
-from agentrl_jax.tools.executor import Job, Outcome
+from agentrl_jax.tools.executor import Job
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Each path has `turns` turns of exactly `turn_tokens`, with an observation between two."""
+    """Each path has `turns` turns of exactly `turn_tokens`, with an observation between two.
 
-    method: MethodOptions
+    `method` names a preset, and `overrides` are the settings in which the workload departs from it.
+    """
+
+    method: str
+    overrides: Mapping[str, Any]
     prompts_per_step: int
     prompt_tokens: int
     turn_tokens: int
@@ -34,12 +47,31 @@ class Workload:
     observation_tokens: int = 0
 
 
-_GRPO = dataclasses.replace(MethodOptions(**PRESETS["grpo"]), chains=8, kl_weight=0)
 WORKLOADS = {
-    "w1": Workload(_GRPO, 2, 256, 64),
-    "w2": Workload(MethodOptions(), 1, 256, 32, turns=4, observation_tokens=128),
+    "w1": Workload(
+        method="grpo",
+        overrides={"chains": 8, "kl_weight": 0},
+        prompts_per_step=2,
+        prompt_tokens=256,
+        turn_tokens=64,
+    ),
+    "w2": Workload(
+        method="at2po",
+        overrides={},
+        prompts_per_step=1,
+        prompt_tokens=256,
+        turn_tokens=32,
+        turns=4,
+        observation_tokens=128,
+    ),
     "slow_tools": Workload(
-        MethodOptions(chains=4, branches=2), 16, 64, 16, turns=3, observation_tokens=32
+        method="at2po",
+        overrides={"chains": 4, "branches": 2},
+        prompts_per_step=16,
+        prompt_tokens=64,
+        turn_tokens=16,
+        turns=3,
+        observation_tokens=32,
     ),
 }
 
@@ -49,7 +81,15 @@ def latency(tokens: Sequence[int]) -> float:
     return random.Random(_digest(tokens)).lognormvariate(0, 1)
 
 
-class FixedRules(Rules):
+class _Path(NamedTuple):
+    """A path's length in tokens, its turns so far, and the ids that it has sampled, as text."""
+
+    length: int
+    calls: int = 0
+    response: str = ""
+
+
+class FixedRules(Program):
     """Random prompts and observations, no stop token, and a reward that is a hash of the path.
 
     Attributes:
@@ -57,69 +97,81 @@ class FixedRules(Rules):
     """
 
     def __init__(self, workload: Workload, vocab_size: int):
-        self._workload, self._vocab_size, self.depth = workload, vocab_size, workload.turns
         observed = (workload.turns - 1) * workload.observation_tokens
-        self.longest_prompt = workload.prompt_tokens
-        self.longest_response = workload.turns * workload.turn_tokens + observed
-        self.context = self.longest_prompt + self.longest_response
-        self.median_wait, self._tokens, self._attended = 0.0, 0, 0
+        response = workload.turns * workload.turn_tokens + observed
+        super().__init__(
+            depth=workload.turns,
+            context=workload.prompt_tokens + response,
+            longest_prompt=workload.prompt_tokens,
+            longest_response=response,
+            stops=[Stops()],
+        )
+        self.median_wait = 0.0
+        self._workload = workload
+        self._vocab_size = vocab_size
+        self._next_turn = Sample(POLICY, CONTINUE, Stops(), budget=workload.turn_tokens)
+        self._tokens = 0
+        self._attended = 0
 
     @staticmethod
     def task(position: int) -> Task:
         return Task(str(position), (), "bench")
 
-    def stop_table(self, vocab_size: int) -> np.ndarray:
-        return np.zeros((1, vocab_size), np.int32)
+    def start(self, task: Task, mode: Mode = EVALUATION) -> Transition:
+        prompt = self._random_tokens(int(task.question), self.longest_prompt)
+        path = self._extended(_Path(length=0), prompt)
+        return Transition(path, self._next_turn, prompt, opens_turn=True)
 
-    def start(self, task: Task, hint: str = "") -> tuple[PathState, list[int]]:
-        prompt = self._draw(int(task.question), self.longest_prompt)
-        self._count(0, len(prompt))
-        return PathState(task, len(prompt)), prompt
-
-    def fits(self, task: Task) -> bool:
-        return True
-
-    def notes(self, before: PathState, after: PathState) -> Notes:
-        return Notes({}, {}, 0)
-
-    def budget(self, state: PathState) -> int:
-        return self._workload.turn_tokens
-
-    def after_segment(self, state: PathState, tokens: Sequence[int], stopped: bool) -> Transition:
-        state = self._longer(state, tokens, response=state.response + str(tokens))
-        if state.episode.calls + 1 == self.depth:
-            return Transition(state.recorded(end=End.FINISHED))
-        return Transition(state, jobs=[Job("The tool", functools.partial(self._tool, tokens))])
-
-    def after_calls(self, state: PathState, outcomes: Sequence[Outcome]) -> Transition:
-        ((tokens, error, *_),) = outcomes
-        if error:
-            raise UsageError(f"The workload's tool failed: {error}. Raise --tool_timeout.")
-        state = self._longer(state, tokens).recorded(calls=state.episode.calls + 1)
-        return Transition(state, tokens, opens_turn=True, events=["tool_calls"])
-
-    def scorer(self, state: PathState, *, training: bool) -> Job:
-        return Job("The scorer", lambda: Score(zlib.crc32(state.response.encode()) / 2**32))
+    def resume(self, state: _Path, result: Result) -> Transition:
+        if isinstance(result, Sampled):
+            return self._after_turn(state, result.tokens)
+        (outcome,) = result
+        if outcome.error:
+            raise UsageError(f"The workload's job failed: {outcome.error}. Raise `tool_timeout`.")
+        if self._is_last_turn(state):
+            episode = Episode(calls=state.calls, response_tokens=state.length - self.longest_prompt)
+            return Transition(state, Finish(End.FINISHED, outcome.value, episode))
+        observation = outcome.value
+        path = self._extended(state, observation)._replace(calls=state.calls + 1)
+        return Transition(
+            path, self._next_turn, observation, opens_turn=True, events=["tool_calls"]
+        )
 
     def take_counts(self) -> tuple[int, int]:
         """Since the last call: unique tokens, and pairs of a token and one that it sees."""
-        counts, self._tokens, self._attended = (self._tokens, self._attended), 0, 0
+        counts = self._tokens, self._attended
+        self._tokens = 0
+        self._attended = 0
         return counts
+
+    def _after_turn(self, path: _Path, tokens: Sequence[int]) -> Transition:
+        path = self._extended(path, tokens)._replace(response=path.response + str(tokens))
+        if self._is_last_turn(path):
+            job = Job("The scorer", functools.partial(_score, path.response))
+        else:
+            job = Job("The tool", functools.partial(self._tool, tokens))
+        return Transition(path, RunJobs([job]))
+
+    def _is_last_turn(self, path: _Path) -> bool:
+        return path.calls + 1 == self.depth
 
     def _tool(self, tokens: Sequence[int]) -> list[int]:
         time.sleep(self.median_wait * latency(tokens))
-        return self._draw(_digest(tokens), self._workload.observation_tokens)
+        return self._random_tokens(_digest(tokens), self._workload.observation_tokens)
 
-    def _draw(self, seed: int, count: int) -> list[int]:
+    def _random_tokens(self, seed: int, count: int) -> list[int]:
         return np.random.default_rng(seed).integers(self._vocab_size, size=count).tolist()
 
-    def _longer(self, state: PathState, tokens: Sequence[int], **changes: Any) -> PathState:
-        self._count(state.context_tokens, len(tokens))
-        return dataclasses.replace(state.longer(len(tokens)), **changes)
-
-    def _count(self, context: int, new: int) -> None:
+    def _extended(self, path: _Path, tokens: Sequence[int]) -> _Path:
+        """The path with more tokens, which are added to the counts."""
+        new = len(tokens)
         self._tokens += new
-        self._attended += new * context + new * (new + 1) // 2
+        self._attended += new * path.length + new * (new + 1) // 2
+        return path._replace(length=path.length + new)
+
+
+def _score(response: str) -> Score:
+    return Score(zlib.crc32(response.encode()) / 2**32)
 
 
 def _digest(tokens: Sequence[int]) -> int:

@@ -1,0 +1,202 @@
+"""What the engine plays: a function from a state and a result to the next state and a request.
+
+A program samples nothing and runs no tool. It asks for those, and is resumed with the result. Its
+states are immutable, so a tree branches by resuming one state several times.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.episode import End, Episode
+from agentrl_jax.envs.reward import Score
+from agentrl_jax.text.tokenizer import Tokenizer
+from agentrl_jax.tools.executor import Job, Outcome
+
+POLICY = "policy"  # The role of a program that has only one.
+OVERLONG = "overlong"  # Why a task was not played: its prompt is over the limit.
+# The events that have a metric.
+EVENTS = (
+    "tool_calls",
+    "reused_calls",
+    "tool_failures",
+    "tool_timeouts",
+    "invalid_calls",
+    "calls_past_limit",
+    "observations_cut",
+)
+UNSCORED = Score(math.nan, math.nan, math.nan)  # Of an episode that was cut.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """How episodes are played.
+
+    Attributes:
+      training: whether they are to be trained on. Only then do their turns need `Notes`.
+      max_turns: if set, a lower limit on the turns that may call tools.
+    """
+
+    training: bool = False
+    max_turns: int | None = None
+
+
+EVALUATION = Mode()
+TRAINING = Mode(training=True)
+
+
+class Stops(NamedTuple):
+    """Sampling stops after the token that completes one of `strings`, or is one of `tokens`."""
+
+    strings: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
+
+
+class Context(NamedTuple):
+    """What a turn sees: an earlier turn of its path, with all that this saw, and then `tokens`.
+
+    Attributes:
+      turn: an index into the path, in which 0 is the prompt and -1 the turn before. None: no turn.
+      tokens: the turn's own prompt. They count towards the length of the response.
+    """
+
+    turn: int | None = -1
+    tokens: Sequence[int] = ()
+
+
+CONTINUE = Context()
+
+
+class Sample(NamedTuple):
+    """Asks for up to `budget` tokens. The result is a `Sampled`.
+
+    Only the request that opens a turn chooses its role and context. Any later one in the same turn
+    repeats the role, and has `CONTINUE`.
+    """
+
+    role: str
+    context: Context
+    stops: Stops
+    budget: int
+
+
+class RunJobs(NamedTuple):
+    """Asks for one or more jobs to be run at once. The result is a list of their outcomes."""
+
+    jobs: Sequence[Job]
+
+
+class Finish(NamedTuple):
+    """Ends a path. Before the first turn, it leaves the task out.
+
+    Attributes:
+      reason: an `End`, or `OVERLONG`.
+      score: None if the episode could not be scored. Then it is not trained on.
+      episode: what is recorded of the path. Its end is set to `reason`.
+    """
+
+    reason: str
+    score: Score | None = None
+    episode: Episode = Episode()
+
+
+class Sampled(NamedTuple):
+    """Tokens that ended at a stop or, if not `stopped`, at the budget."""
+
+    tokens: Sequence[int]
+    stopped: bool
+
+
+Request = Sample | RunJobs | Finish
+Result = Sampled | Sequence[Outcome]
+
+
+class Notes(NamedTuple):
+    """What a credit function is told of a turn.
+
+    Attributes:
+      data: fields of `Turns`, by name.
+      annotations: any other numbers.
+      next_state: `Turns.state` of the turns that follow it.
+    """
+
+    data: Mapping[str, Any]
+    annotations: Mapping[str, float]
+    next_state: int
+
+
+class Transition(NamedTuple):
+    """A program's next state and request, and what it adds to the current turn before that.
+
+    Attributes:
+      state: to resume the program with.
+      request: what it waits for.
+      tokens: to append to the current turn, untrained. Before the first turn, they are the prompt.
+      opens_turn: the current turn, or the prompt, is complete, and `request` belongs to a new turn.
+        A branch starts at such a transition.
+      notes: on the current turn, once it has ended.
+      events: names to count, such as those in `EVENTS`.
+    """
+
+    state: Any
+    request: Request
+    tokens: Sequence[int] = ()
+    opens_turn: bool = False
+    notes: Notes | None = None
+    events: Sequence[str] = ()
+
+
+class Program(abc.ABC):
+    """Decides what happens in an episode. Its sizes fix the shapes of the compiled code.
+
+    Attributes:
+      depth: the most turns in one attempt at a task.
+      context: the most tokens that a turn can see, its own included.
+      longest_prompt: in tokens.
+      longest_response: the most tokens in all the turns of a path.
+      stops: every `Stops` that it asks for.
+      roles: the names of those that take turns. The prompt is read with the first one's weights.
+      tokenizer: finds the stop strings, and shows trees as text.
+    """
+
+    def __init__(
+        self,
+        *,
+        depth: int,
+        context: int,
+        longest_prompt: int,
+        longest_response: int,
+        stops: Sequence[Stops],
+        roles: Sequence[str] = (POLICY,),
+        tokenizer: Tokenizer | None = None,
+    ):
+        self.depth = depth
+        self.context = context
+        self.longest_prompt = longest_prompt
+        self.longest_response = longest_response
+        self.stops = tuple(stops)
+        self.roles = tuple(roles)
+        self.tokenizer = tokenizer
+
+    @abc.abstractmethod
+    def start(self, task: Task, mode: Mode = EVALUATION) -> Transition:
+        """Begins a task. All of its paths share what happens until the first turn opens."""
+
+    @abc.abstractmethod
+    def resume(self, state: Any, result: Result) -> Transition:
+        """Goes on with the result of the request that came with `state`."""
+
+    def fits(self, task: Task) -> bool:
+        """False if the task's prompt is over the limit, as far as is known without any job."""
+        return True
+
+    def cut(self, state: Any) -> Transition:
+        """Ends a path whose next turn the method does not need."""
+        return Transition(state, Finish(End.CUT, UNSCORED))
+
+    def retry(self, state: Any) -> Transition | None:
+        """Opens another attempt after a finished one, if the program has any and there is room."""
+        return None
