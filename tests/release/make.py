@@ -53,7 +53,9 @@ RUNS = {
     | {"method": "bapo", "abstention_patience": 2, "lora_rank": 2, "lora_alpha": 6, "chains": 2}
     | {"eval_every": 1, "eval_data": "easy.jsonl"},
     "critic": RL | {"method": "turn_ppo", "critic_learning_rate": 0.03},
-    "replay": RL | {"method": "epo", "replay": 2, "chains": 2, "corridor_high": 1.0},
+    "replay": RL
+    | {"method": "epo", "replay": 2, "chains": 2, "corridor_high": 1.0}
+    | {"prompts_per_step": 12, "mini_batch_prompts": 6},
     "sft": COMMON | {"train_data": "chats.jsonl", "prompts_per_step": 2},
 }
 METRICS = ("step", "reward", "sampled_tokens", "tool_calls", "loss", "grad_norm", "kl")
@@ -207,7 +209,7 @@ def main(released):
         runs = {name: resume(name, expected) for name in RUNS}
     write_table(expected / "runs.json", runs)
     # A method's state must show in the resumed steps.
-    assert runs["replay"]["resumed"][1]["replayed_paths"]
+    assert runs["replay"]["resumed"][0]["replayed_paths"]
     assert runs["replay"]["resumed"][0]["outside_corridor"]
     assert runs["lora"]["resumed"][1]["dropped_trees"]
 
