@@ -12,31 +12,41 @@ from agentrl_jax.tree.turns import ROOT, Turns, breadth_first_ranks, checked, ch
 
 
 def expansion_scores(turns: Turns, *, penalty: float = 0.05) -> jax.Array:
-    """How much each node deserves a sibling.
+    """How much each node deserves a sibling (AT²PO, arXiv 2601.04767).
 
-        score(n) = H(n) − α·(children of n's parent − 1)
+        score = entropy − penalty · (the children of the node's parent − 1)
 
     The root counts its own children. This follows the authors' code; the paper words the penalty
     as one on nodes that were already expanded.
 
     Args:
       turns: one tree.
-      penalty: α.
+      penalty: what each sibling takes from the score.
 
     Returns:
-      [N] scores; −∞ where the node is no candidate.
+      [N] scores; −∞ at the leaves and in unused slots.
     """
     turns = checked(turns)
-    siblings = child_counts(turns.parent)[jnp.maximum(turns.parent, ROOT)] - 1
+    parent = jnp.maximum(turns.parent, ROOT)
+    siblings = child_counts(turns.parent)[parent] - 1
     return jnp.where(_is_candidate(turns), turns.entropy - penalty * siblings, -jnp.inf)
 
 
 def entropy_branching(
     turns: Turns, key: jax.Array | None = None, *, count: int, penalty: float = 0.05
 ) -> jax.Array:
-    """The `count` best nodes by `expansion_scores`, ties in breadth-first order.
+    """Picks the most uncertain turns, to sample them again (AT²PO, arXiv 2601.04767).
 
-    With too few candidates the ranked list repeats. `key` is not used.
+        score = entropy − penalty · (the children of the node's parent − 1)
+
+    The candidates are the root, which starts a new chain, and every turn that is not a leaf. Ties
+    go in breadth-first order. With too few candidates the ranked list repeats.
+
+    Args:
+      turns: one tree.
+      key: not used.
+      count: how many picks to make.
+      penalty: what each sibling takes from the score.
 
     Returns:
       [count] node ids, best first.
@@ -45,22 +55,32 @@ def entropy_branching(
     turns = checked(turns)
     scores = expansion_scores(turns, penalty=penalty)
     ranked = jnp.lexsort((breadth_first_ranks(turns.parent), -scores))
-    return ranked[jnp.arange(count) % _is_candidate(turns).sum()]
+    candidates = _is_candidate(turns).sum()
+    return ranked[jnp.arange(count) % candidates]
 
 
 def random_branching(turns: Turns, key: jax.Array, *, count: int) -> jax.Array:
-    """`count` uniform draws, with replacement only if there are too few candidates.
+    """Picks turns uniformly, to sample them again.
 
-    Consumes `key`.
+    The candidates are the root, which starts a new chain, and every turn that is not a leaf. They
+    are drawn with replacement only if there are too few.
+
+    Args:
+      turns: one tree.
+      key: consumed.
+      count: how many picks to make.
 
     Returns:
       [count] node ids.
     """
-    candidate = _is_candidate(checked(turns))
+    is_candidate = _is_candidate(checked(turns))
+    candidates = is_candidate.sum()
     shuffle_key, draw_key = jax.random.split(key)
-    shuffled = jnp.lexsort((jax.random.uniform(shuffle_key, candidate.shape), ~candidate))
-    draws = jax.random.randint(draw_key, (count,), 0, candidate.sum())
-    return shuffled[jnp.where(candidate.sum() < count, draws, jnp.arange(count))]
+    noise = jax.random.uniform(shuffle_key, is_candidate.shape)
+    shuffled = jnp.lexsort((noise, ~is_candidate))  # The candidates come first.
+    with_replacement = jax.random.randint(draw_key, (count,), 0, candidates)
+    without_replacement = jnp.arange(count)
+    return shuffled[jnp.where(candidates < count, with_replacement, without_replacement)]
 
 
 def _is_candidate(turns: Turns) -> jax.Array:

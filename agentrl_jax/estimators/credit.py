@@ -42,16 +42,17 @@ def tree_credit(
     advantage_mode: str = "node_value",
     normalize_leaves: bool = True,
 ) -> Credit:
-    """Turn-wise credit (AT²PO, arXiv 2601.04767).
+    """Carries rewards up the tree, and credits each turn by its value (AT²PO, arXiv 2601.04767).
 
-    A leaf is worth its reward, and an inner node a weighted mean of its children c:
+    A leaf's value V is its reward. An inner node's is a mean over its children c, with weights w
+    that may depend on their entropy H:
 
         child_softmax  w ∝ exp H(c)             the authors' code
         child_entropy  w ∝ H(c)                 the paper; uniform if all are 0
         child_mean     w ∝ 1
         leaf_mean      w ∝ leaves under c
 
-    With p the parent of n:
+    The advantage A of a node n with parent p is one of:
 
         node_value        A = V(n)
         diff_parent       A = V(n) − V(p)
@@ -63,8 +64,11 @@ def tree_credit(
       turns: one tree.
       value_mode: a name from the first table.
       advantage_mode: a name from the second.
-      normalize_leaves: use (r − μ)/(σ + 1e-6) over the leaves, σ the population deviation.
-        Equal rewards give exactly 0.
+      normalize_leaves: whether the leaves' values are (reward − mean) / (deviation + 1e-6), with
+        the population deviation. Equal rewards then give exactly 0.
+
+    Returns:
+      V as the value of each node, and A as the advantage of each turn.
     """
     _check_mode("value_mode", value_mode, VALUE_MODES)
     _check_mode("advantage_mode", advantage_mode, ADVANTAGE_MODES)
@@ -76,24 +80,18 @@ def tree_credit(
     value = _back_up(turns, value, value_mode)
     if advantage_mode == "vanilla":
         return dataclasses.replace(grpo_credit(turns), value=value)
-    local, overall = value - value[turns.parent], value - value[ROOT]
-    advantage = {
-        "node_value": value,
-        "diff_parent": local,
-        "diff_global": overall,
-        "diff_localglobal": local + overall,
-    }[advantage_mode]
+    advantage = _advantage(turns.parent, value, advantage_mode)
     advantage = jnp.where(turns.parent == NO_PARENT, value, advantage)
-    return Credit(value, advantage, jnp.zeros_like(value))
+    return Credit(value=value, turn_advantage=advantage, row_advantage=jnp.zeros_like(value))
 
 
 def grpo_advantage(reward: jax.Array, group: jax.Array, *, divide_by_std: bool = True) -> jax.Array:
-    """Group-relative advantages (GRPO, arXiv 2402.03300).
+    """Compares each episode's reward with the others of its group (GRPO, arXiv 2402.03300).
 
-        A = (r − μ)/(σ + 1e-6)
+        A = (reward − mean) / (deviation + 1e-6)
 
-    μ and σ, the sample deviation, are those of the row's group. Equal rewards give exactly 0. A
-    group of one uses μ = 0 and σ = 1.
+    The mean and the sample deviation are those of the row's group. Equal rewards give exactly 0.
+    A group of one has mean 0 and deviation 1.
 
     Args:
       reward: [R] one per row.
@@ -103,7 +101,8 @@ def grpo_advantage(reward: jax.Array, group: jax.Array, *, divide_by_std: bool =
     Returns:
       [R] advantages.
     """
-    reward, group = jnp.asarray(reward), jnp.asarray(group)
+    reward = jnp.asarray(reward)
+    group = jnp.asarray(group)
     chex.assert_rank(reward, 1)
     chex.assert_equal_shape([reward, group])
     chex.assert_type([reward, group], [float, int])
@@ -112,13 +111,30 @@ def grpo_advantage(reward: jax.Array, group: jax.Array, *, divide_by_std: bool =
 
 
 def grpo_credit(turns: Turns, *, divide_by_std: bool = True) -> Credit:
-    """`grpo_advantage` over one tree's leaves. A node's value is the mean reward under it."""
+    """Compares each episode's reward with the others of its tree (GRPO, arXiv 2402.03300).
+
+        A = (reward − mean) / (deviation + 1e-6)
+
+    The mean and the sample deviation are those of the leaves. Equal rewards give exactly 0. A
+    single leaf has mean 0 and deviation 1.
+
+    Args:
+      turns: one tree.
+      divide_by_std: False subtracts the mean only.
+
+    Returns:
+      A as the advantage of each row. A node's value is the mean reward of the leaves under it.
+    """
     turns = checked(turns)
     leaf = is_leaf(turns.parent)
     reward = jnp.where(leaf, turns.reward, 0)
     advantage = grpo_advantage(reward, leaf.astype(int), divide_by_std=divide_by_std)
     value = _back_up(turns, reward, "leaf_mean")
-    return Credit(value, jnp.zeros_like(value), jnp.where(leaf, advantage, 0))
+    return Credit(
+        value=value,
+        turn_advantage=jnp.zeros_like(value),
+        row_advantage=jnp.where(leaf, advantage, 0),
+    )
 
 
 def token_advantages(credit: Credit, leaf: Indices, node: Indices, mask: Indices) -> jax.Array:
@@ -138,31 +154,57 @@ def token_advantages(credit: Credit, leaf: Indices, node: Indices, mask: Indices
     return (credit.turn_advantage[node] + credit.row_advantage[leaf][:, None]) * mask
 
 
+def _advantage(parent: jax.Array, value: jax.Array, mode: str) -> jax.Array:
+    if mode == "node_value":
+        return value
+    over_parent = value - value[parent]
+    over_root = value - value[ROOT]
+    if mode == "diff_parent":
+        return over_parent
+    if mode == "diff_global":
+        return over_root
+    return over_parent + over_root
+
+
 def _back_up(turns: Turns, leaf_value: jax.Array, mode: str) -> jax.Array:
     """Fills in the values of inner nodes, a level at a time from the deepest."""
-    size, depth = len(turns.parent), depths(turns.parent)
+    size = len(turns.parent)
+    depth = depths(turns.parent)
 
     def level_up(i: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        value, leaves = state
+        value, leaves_under = state
+        # Only this level's nodes keep their parents, so only they enter the sums.
         parent = jnp.where(depth == depth.max() - i, turns.parent, NO_PARENT)
 
-        def total(x: jax.Array) -> jax.Array:
+        def sum_of_children(x: jax.Array) -> jax.Array:
             return jax.ops.segment_sum(x, parent, size)
 
-        entropy = turns.entropy
-        weight = {
-            "child_softmax": jnp.exp(entropy - jax.ops.segment_max(entropy, parent, size)[parent]),
-            "child_entropy": jnp.where(total(entropy)[parent] > 0, entropy, 1),
-            "child_mean": jnp.ones_like(value),
-            "leaf_mean": leaves,
-        }[mode].astype(value.dtype)
+        weight = _child_weights(mode, parent, turns.entropy, leaves_under).astype(value.dtype)
         # Averaging offsets from one child makes the mean of equal children exact.
         anchor = jax.ops.segment_max(value, parent, size)
-        mean = anchor + total(weight * (value - anchor[parent])) / total(weight)
-        return jnp.where(total(leaves) > 0, mean, value), leaves + total(leaves)
+        offset = value - anchor[parent]
+        mean = anchor + sum_of_children(weight * offset) / sum_of_children(weight)
+        new_leaves = sum_of_children(leaves_under)
+        return jnp.where(new_leaves > 0, mean, value), leaves_under + new_leaves
 
-    start = leaf_value, is_leaf(turns.parent).astype(leaf_value.dtype)
-    return jax.lax.fori_loop(0, depth.max(), level_up, start)[0]
+    start = (leaf_value, is_leaf(turns.parent).astype(leaf_value.dtype))
+    value, _ = jax.lax.fori_loop(0, depth.max(), level_up, start)
+    return value
+
+
+def _child_weights(
+    mode: str, parent: jax.Array, entropy: jax.Array, leaves_under: jax.Array
+) -> jax.Array:
+    """[N] each node's weight in its parent's value, up to a factor that siblings share."""
+    if mode == "child_softmax":
+        highest = jax.ops.segment_max(entropy, parent, len(parent))[parent]
+        return jnp.exp(entropy - highest)
+    if mode == "child_entropy":
+        total = jax.ops.segment_sum(entropy, parent, len(parent))[parent]
+        return jnp.where(total > 0, entropy, 1)
+    if mode == "child_mean":
+        return jnp.ones_like(entropy)
+    return leaves_under
 
 
 def _check_mode(name: str, mode: str, modes: tuple[str, ...]) -> None:

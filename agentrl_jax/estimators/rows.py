@@ -25,7 +25,8 @@ def turn_ids_from_mask(mask: jax.Array) -> jax.Array:
     """
     mask = jnp.asarray(mask, bool)
     chex.assert_rank(mask, 2)
-    starts = mask & ~jnp.pad(mask, ((0, 0), (1, 0)))[:, :-1]
+    follows_sampled = jnp.pad(mask, ((0, 0), (1, 0)))[:, :-1]
+    starts = mask & ~follows_sampled
     return jnp.where(mask, jnp.cumsum(starts, axis=1) - 1, UNTRAINED)
 
 
@@ -53,18 +54,27 @@ def token_weights(mask: jax.Array, aggregation: str) -> jax.Array:
         raise ValueError(f"aggregation is {aggregation!r}; choose from {', '.join(AGGREGATIONS)}.")
     mask = jnp.asarray(mask, bool)
     chex.assert_rank(mask, 2)
-    tokens = mask.sum(axis=1, keepdims=True)
-    rows = (tokens > 0).sum()
-    if aggregation == "turn-mean":
-        ids = turn_ids_from_mask(mask)
-        sizes = jax.vmap(lambda row: jax.ops.segment_sum(jnp.ones_like(row), row, len(row))[row])(
-            ids
-        )
-        return mask / jnp.maximum((ids.max(axis=1) + 1).sum() * sizes, 1).astype(float)
-    divisor = {
-        "token-mean": tokens.sum(),
-        "seq-mean-token-mean": rows * tokens,
-        "seq-mean-token-sum": rows,
-        "seq-mean-token-sum-norm": jnp.asarray(mask.shape[1]),
-    }[aggregation]
+    divisor = _divisor(mask, aggregation)
     return mask / jnp.maximum(divisor, 1).astype(float)
+
+
+def _divisor(mask: jax.Array, aggregation: str) -> jax.Array:
+    tokens_in_row = mask.sum(axis=1, keepdims=True)
+    rows = (tokens_in_row > 0).sum()
+    if aggregation == "token-mean":
+        return tokens_in_row.sum()
+    if aggregation == "seq-mean-token-mean":
+        return rows * tokens_in_row
+    if aggregation == "seq-mean-token-sum":
+        return rows
+    if aggregation == "seq-mean-token-sum-norm":
+        return jnp.asarray(mask.shape[1])
+    turn_ids = turn_ids_from_mask(mask)
+    turns = (turn_ids.max(axis=1) + 1).sum()
+    return turns * jax.vmap(_tokens_in_turn)(turn_ids)
+
+
+def _tokens_in_turn(turn_ids: jax.Array) -> jax.Array:
+    """[W] for each token of one row, the length of its turn."""
+    lengths = jax.ops.segment_sum(jnp.ones_like(turn_ids), turn_ids, len(turn_ids))
+    return lengths[turn_ids]

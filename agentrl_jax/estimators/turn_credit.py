@@ -1,8 +1,8 @@
 """Credit for turns from rewards, states and the environment's scores.
 
-R is an episode's reward, and G a turn's discounted return. zs and zp are z-scores with the sample
-and the population deviation, among the items with the key after the semicolon. zs* passes a set of
-one through. With an `axis_name`, some statistics run over all trees along that mapped axis.
+Each function takes one tree, which holds one prompt's episodes, and returns its `Credit`. The
+methods were published for independent chains. On a tree, a turn counts once for each episode
+that passes through it.
 """
 
 import jax
@@ -15,18 +15,33 @@ from agentrl_jax.estimators.propagation import (
     discounted_sum,
     gae,
     row_mean,
-    rows,
     step_rewards,
+    visit_counts,
 )
-from agentrl_jax.tree.turns import NO_PARENT, Turns, checked, depths, is_leaf
+from agentrl_jax.tree.turns import NO_PARENT, ROOT, Turns, checked, depths, is_leaf
+
+_MT_GRPO_EPSILON = 1e-4
 
 
 def subtree_credit(turns: Turns) -> Credit:
-    """Tree-GRPO: A = zs*(R; the chain that it grew from) + zs*(R; prompt), for the whole row."""
+    """Compares an episode with those of its subtree, and with all (Tree-GRPO, AMAP-ML/Tree-GRPO).
+
+        A = z(reward, among the episodes grown from the same first chain)
+            + z(reward, within the prompt)
+
+    z is a z-score with the sample deviation. It leaves a set of one unchanged.
+
+    Args:
+      turns: one tree, with `origin`.
+
+    Returns:
+      A as the advantage of each row.
+    """
     turns = checked(turns)
-    leaf, reward = is_leaf(turns.parent), turns.reward
-    within, across = (zscore(reward, leaf, key, keep_single=True) for key in (turns.origin, 0))
-    return credit_of(turns, row=within + across)
+    leaf = is_leaf(turns.parent)
+    within_subtree = zscore(turns.reward, leaf, turns.origin, keep_single=True)
+    within_prompt = zscore(turns.reward, leaf, keep_single=True)
+    return credit_of(turns, row=within_subtree + within_prompt)
 
 
 def state_group_credit(
@@ -37,96 +52,195 @@ def state_group_credit(
     divide_by_std: bool = True,
     invalid_cost: float = 0.0,
 ) -> Credit:
-    """GiGPO: A = zs*(R; prompt) + ω·zs(G; state). In the first term, R counts once per turn.
+    """Compares a turn with the others taken from the same state (GiGPO, arXiv 2505.10978).
 
-    An invalid turn loses `invalid_cost` from its own R and G.
+        A = z(episode reward, within the prompt) + step_weight · z(return, within the state)
+
+    z is a z-score with the sample deviation. In the first term an episode counts once for each of
+    its turns, and a set of one is left unchanged.
+
+    Args:
+      turns: one tree, with `state`.
+      gamma: the discount per turn in the return.
+      step_weight: the weight of the second term.
+      divide_by_std: False only subtracts the means.
+      invalid_cost: what an invalid turn loses from its episode reward and its return. Earlier
+        turns lose nothing.
+
+    Returns:
+      A as the advantage of each turn, and the return as its value.
     """
-    turns, deviation = checked(turns), "sample" if divide_by_std else None
-    visits, cost = rows(turns.parent).sum(axis=0), invalid_cost * turns.invalid
-    outcome = row_mean(turns.parent, turns.reward[:, None]) - cost
+    turns = checked(turns)
+    deviation = "sample" if divide_by_std else None
+    visits = visit_counts(turns.parent)
+    cost = invalid_cost * turns.invalid
+    episode_reward = row_mean(turns.parent, turns.reward[:, None]) - cost
     returns = discounted_sum(turns, step_rewards(turns), gamma) - cost
-    overall = zscore(outcome, visits, deviation=deviation, keep_single=True)
-    local = zscore(returns, visits, turns.state, deviation=deviation)
-    return credit_of(turns, turn=overall + step_weight * local, value=returns)
+    within_prompt = zscore(episode_reward, visits, deviation=deviation, keep_single=True)
+    within_state = zscore(returns, visits, turns.state, deviation=deviation)
+    return credit_of(turns, turn=within_prompt + step_weight * within_state, value=returns)
 
 
 def state_value_credit(turns: Turns, *, gamma: float = 0.95, lam: float = 0.8) -> Credit:
-    """GAGPO: A = zp(GAE(r, V); prompt), where V(s) is the mean of G over the visits to s."""
+    """GAE without a critic, from the returns seen in each state (GAGPO, arXiv 2605.13217).
+
+        V(state) = the mean return over the visits to that state
+        A = z(GAE(turn rewards, V), within the prompt)
+
+    z is a z-score with the population deviation.
+
+    Args:
+      turns: one tree, with `state`.
+      gamma: the discount per turn.
+      lam: GAE's λ.
+
+    Returns:
+      A as the advantage of each turn, and V as its value.
+    """
     turns = checked(turns)
-    visits, returns = (
-        rows(turns.parent).sum(axis=0),
-        discounted_sum(turns, step_rewards(turns), gamma),
-    )
-    value = returns - centre(returns, visits, turns.state, sample=False)[0]
+    visits = visit_counts(turns.parent)
+    returns = discounted_sum(turns, step_rewards(turns), gamma)
+    value = returns - centre(returns, visits, turns.state, sample=False).centred
     advantage = zscore(gae(turns, value, gamma, lam), visits, deviation="population")
     return credit_of(turns, turn=advantage, value=value)
 
 
 def return_credit(turns: Turns, *, gamma: float = 0.9, invalid_cost: float = 0.1) -> Credit:
-    """After GTPO: A = zs(G; prompt) over all turns. That set, and γ, are our choice.
+    """Compares a turn's return with those of all turns (after GTPO, arXiv 2511.14846).
 
-    A turn loses `invalid_cost` if it is invalid, or is the first and calls no tool.
+        A = z(return, among all turns of the prompt)
+
+    z is a z-score with the sample deviation. That set, and the default discount, are our choice.
+
+    Args:
+      turns: one tree, with `invalid` and `called`.
+      gamma: the discount per turn.
+      invalid_cost: what a turn's reward loses if it is invalid, or is the first and calls no tool.
+
+    Returns:
+      A as the advantage of each turn, and the return as its value.
     """
     turns = checked(turns)
-    fault = turns.invalid | ((depths(turns.parent) == 1) & ~turns.called)
-    returns = discounted_sum(turns, step_rewards(turns) - invalid_cost * fault, gamma)
-    return credit_of(turns, turn=zscore(returns, rows(turns.parent).sum(axis=0)), value=returns)
+    is_first = depths(turns.parent) == 1
+    is_faulty = turns.invalid | (is_first & ~turns.called)
+    rewards = step_rewards(turns) - invalid_cost * is_faulty
+    returns = discounted_sum(turns, rewards, gamma)
+    advantage = zscore(returns, visit_counts(turns.parent))
+    return credit_of(turns, turn=advantage, value=returns)
 
 
 def turn_score_credit(turns: Turns, *, step_weight: float = 1.0) -> Credit:
-    """MT-GRPO: A(t) = zs(R) + λ·Σ_{j≥t} zs(u(j); depth) over tool turns, with u the turns' scores.
+    """Adds the scores of tool calls to the outcome (MT-GRPO, SiliangZeng/Multi-Turn-RL-Agent).
 
-    An episode without a call gets zs(R + u). The authors credit only the first turn's score; the
-    sum over later ones is ours.
+        A(t) = z(reward, within the prompt) + step_weight · Σ z(score(j), within j's depth)
+
+    The sum runs over the turns j from t on that call a tool. An episode that calls none gets
+    z(reward + the first turn's score). z is a z-score with the sample deviation, and 1e-4 added to
+    it. The authors credit only the first turn's score; the sum over later ones is ours.
+
+    Args:
+      turns: one tree, with `called` and the annotation "score".
+      step_weight: the weight of the sum.
+
+    Returns:
+      The first term as the advantage of each row, and the second as that of each turn.
     """
     turns = checked(turns)
-    leaf, depth, score = is_leaf(turns.parent), depths(turns.parent), turns.annotations["score"]
-    visits, first = rows(turns.parent).sum(axis=0), depth == 1
-    by_depth = zscore(score, visits * (first | turns.called), depth, epsilon=1e-4)
-    opening = jnp.where(ancestry(turns.parent) & first, score, 0).sum(axis=1)
-    outcome, both = (zscore(x, leaf, epsilon=1e-4) for x in (turns.reward, turns.reward + opening))
-    turn = step_weight * discounted_sum(turns, by_depth * turns.called)
-    return credit_of(turns, turn=turn, row=jnp.where(first & ~turns.called, both, outcome))
+    score = turns.annotations["score"]
+    leaf = is_leaf(turns.parent)
+    depth = depths(turns.parent)
+    is_first = depth == 1
+
+    compared = jnp.where(is_first | turns.called, visit_counts(turns.parent), 0)
+    within_depth = zscore(score, compared, depth, epsilon=_MT_GRPO_EPSILON)
+    turn = step_weight * discounted_sum(turns, within_depth * turns.called)
+
+    first_score = jnp.where(ancestry(turns.parent) & is_first, score, 0).sum(axis=1)
+    outcome = zscore(turns.reward, leaf, epsilon=_MT_GRPO_EPSILON)
+    outcome_with_score = zscore(turns.reward + first_score, leaf, epsilon=_MT_GRPO_EPSILON)
+    row = jnp.where(is_first & ~turns.called, outcome_with_score, outcome)
+    return credit_of(turns, turn=turn, row=row)
 
 
 def sibling_credit(turns: Turns) -> Credit:
-    """After TL-GRPO: A = zs(the turn's score; parent). Nothing is propagated."""
+    """Compares a turn's score with its siblings' (after TL-GRPO, arXiv 2601.16480).
+
+        A = z(score, among the children of the turn's parent)
+
+    z is a z-score with the sample deviation. Nothing is passed on to earlier turns.
+
+    Args:
+      turns: one tree, with the annotation "score".
+
+    Returns:
+      A as the advantage of each turn, and the score as its value.
+    """
     turns = checked(turns)
     score = turns.annotations["score"]
-    return credit_of(
-        turns, turn=zscore(score, turns.parent != NO_PARENT, turns.parent), value=score
-    )
+    is_turn = turns.parent != NO_PARENT
+    return credit_of(turns, turn=zscore(score, is_turn, turns.parent), value=score)
 
 
 def attempt_credit(turns: Turns) -> Credit:
-    """Ours, after MURPHY: an attempt is worth the best reward of itself and its retries, Q.
+    """Credits an attempt with what its retries reach (ours, after MURPHY, arXiv 2511.07833).
 
-    Each of its turns gets A = zs(Q; the attempt before it).
+    An attempt is a run of turns up to one at which the episode was scored.
+
+        Q = the best reward of the attempt and of all retries below it
+        A = z(Q, among the attempts that follow the same attempt, or the prompt)
+
+    z is a z-score with the sample deviation. A turn that attempts share gets the mean of their A.
+
+    Args:
+      turns: one tree, with `ended`.
+
+    Returns:
+      A as the advantage of each turn, and Q as its value.
     """
     turns = checked(turns)
-    above, ids = ancestry(turns.parent), jnp.arange(len(turns.parent))
-    ended = (turns.ended & (turns.parent != NO_PARENT)) | is_leaf(turns.parent)
-    best = jnp.where(above & ended[:, None], turns.reward[:, None], -jnp.inf).max(axis=0)
-    best = jnp.where(jnp.isfinite(best), best, 0)
-    before = jnp.where(above & ended & (ids != ids[:, None]), ids, 0).max(axis=1)
-    own = above & ended[:, None] & (before[:, None] == before)  # [attempt's last turn, turn]
-    advantage = jnp.where(own, zscore(best, ended, before)[:, None], 0).sum(axis=0)
-    return credit_of(turns, turn=advantage / jnp.maximum(own.sum(axis=0), 1), value=best)
+    ids = jnp.arange(len(turns.parent))
+    on_path = ancestry(turns.parent)
+    ends_attempt = (turns.ended & (turns.parent != NO_PARENT)) | is_leaf(turns.parent)
+    leads_to_end = on_path & ends_attempt[:, None]  # [an attempt's last turn, turn]
+
+    best_reward = jnp.where(leads_to_end, turns.reward[:, None], -jnp.inf).max(axis=0)
+    best_reward = jnp.where(jnp.isfinite(best_reward), best_reward, 0)
+
+    is_earlier_end = on_path & ends_attempt & (ids != ids[:, None])
+    previous_end = jnp.where(is_earlier_end, ids, ROOT).max(axis=1)
+    attempt_advantage = zscore(best_reward, ends_attempt, previous_end)
+
+    in_attempt = leads_to_end & (previous_end[:, None] == previous_end)
+    total = jnp.where(in_attempt, attempt_advantage[:, None], 0).sum(axis=0)
+    attempts = jnp.maximum(in_attempt.sum(axis=0), 1)
+    return credit_of(turns, turn=total / attempts, value=best_reward)
 
 
 def batch_credit(turns: Turns, *, axis_name: str | None = None) -> Credit:
-    """SeeUPO: R less its prompt's mean, standardised over the batch, and clipped to ±3."""
+    """Centres rewards per prompt, and scales them per batch (SeeUPO, modelscope/AgentEvolver).
+
+        A = clip(z(reward − the prompt's mean reward, over the batch), −3, 3)
+
+    z is a z-score with the sample deviation, and only centres if that is at most 1e-6. A prompt
+    with one episode subtracts no mean.
+
+    Args:
+      turns: one tree.
+      axis_name: the mapped axis along which the batch's trees lie. None makes this tree the batch.
+
+    Returns:
+      A as the advantage of each row.
+    """
     turns = checked(turns)
     leaf = is_leaf(turns.parent)
     relative = zscore(turns.reward, leaf, deviation=None, keep_single=True)
     centred, deviation = over_batch(relative, leaf, axis_name)
-    return credit_of(
-        turns, row=jnp.clip(centred / jnp.where(deviation > 1e-6, deviation, 1), -3, 3)
-    )
+    divisor = jnp.where(deviation > 1e-6, deviation, 1)
+    return credit_of(turns, row=jnp.clip(centred / divisor, -3, 3))
 
 
 def no_credit(turns: Turns) -> Credit:
-    """For a teacher's signal alone."""
+    """Gives every turn and row an advantage of 0, for training on a teacher's signal alone."""
     return credit_of(checked(turns))
 
 
@@ -137,12 +251,20 @@ def credit_of(
     row: jax.Array | float = 0.0,
     value: jax.Array | None = None,
 ) -> Credit:
-    """Zero outside the tree. Unless it is given, a turn's value is the mean reward under it."""
-    used, zeros = turns.parent != NO_PARENT, jnp.zeros_like(turns.reward)
-    value = row_mean(turns.parent, turns.reward[:, None]) if value is None else value
+    """Makes a `Credit` that is 0 at the root and in unused slots.
+
+    Args:
+      turns: one tree.
+      turn: [N] the advantage of each turn, or one for all.
+      row: [N] the advantage of each row, read at the leaves, or one for all.
+      value: [N] the value of each turn. By default it is the mean reward of the leaves under it.
+    """
+    if value is None:
+        value = row_mean(turns.parent, turns.reward[:, None])
+    is_turn = turns.parent != NO_PARENT
+    zeros = jnp.zeros_like(turns.reward)
     return Credit(
-        *(
-            jnp.where(*pair, zeros)
-            for pair in ((used, value), (used, turn), (is_leaf(turns.parent), row))
-        )
+        value=jnp.where(is_turn, value, zeros),
+        turn_advantage=jnp.where(is_turn, turn, zeros),
+        row_advantage=jnp.where(is_leaf(turns.parent), row, zeros),
     )
