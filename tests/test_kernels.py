@@ -10,9 +10,9 @@ import pytest
 from agentrl_jax.agents.rules import Limits
 from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.models.config import Sliding
-from agentrl_jax.models.kernels.tree import visible_blocks
-from agentrl_jax.models.rope import Rope
-from agentrl_jax.models.tree_mask import TreeMask
+from agentrl_jax.models.layers.kernels.tree import visible_blocks
+from agentrl_jax.models.layers.rope import Rope
+from agentrl_jax.models.layers.tree_mask import TreeMask
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse
 from agentrl_jax.training.reinforce import Reinforce, Settings

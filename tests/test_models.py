@@ -9,8 +9,8 @@ import pytest
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import tensors
 from agentrl_jax.models.config import ModelConfig, Sliding
-from agentrl_jax.models.rope import Rope
-from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.models.layers.rope import Rope
+from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.tree.packing import pack
 from tests import toys
 from tests.toys import CONFIG

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.models.logprobs import token_logprobs
+from agentrl_jax.models.layers.logprobs import token_logprobs
 from agentrl_jax.rollout.sampling import Sampling, sample
 
 

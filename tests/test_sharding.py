@@ -14,7 +14,7 @@ from agentrl_jax.learner.update import TrainState
 from agentrl_jax.methods.method import Objective
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import Sliding
-from agentrl_jax.models.rope import Rope
+from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.parallel.replicas import make_mesh, mesh_shape
 from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.folder import RunFolder

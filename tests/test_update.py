@@ -16,7 +16,7 @@ from agentrl_jax.estimators.rows import AGGREGATIONS
 from agentrl_jax.learner import update
 from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
 from agentrl_jax.methods.method import Objective
-from agentrl_jax.models.logprobs import token_logprobs
+from agentrl_jax.models.layers.logprobs import token_logprobs
 from agentrl_jax.tree.tree import Node, Tree
 from tests import reference, toys
 from tests.toys import CONFIG
@@ -227,7 +227,8 @@ def largest_array(function, *arguments):
 
 
 def test_no_program_holds_all_logits_or_all_attention_scores():
-    from agentrl_jax.models import decoder, paged_attention
+    from agentrl_jax.models import decoder
+    from agentrl_jax.models.layers import paged_attention
     from agentrl_jax.rollout import programs
     from agentrl_jax.tree.packing import pack
 

@@ -13,8 +13,8 @@ from agentrl_jax.methods.method import Objective
 from agentrl_jax.models import decoder, lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.models.logprobs import token_logprobs
-from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.models.layers.logprobs import token_logprobs
+from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.tree.packing import Packed

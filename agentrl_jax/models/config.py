@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.models.rope import Rope
+from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.parallel.sharding import FSDP, TENSOR
 
 # Settings that change the computation, with the only value that the decoder implements.

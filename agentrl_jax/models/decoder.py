@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.config import GEMMA, ModelConfig
-from agentrl_jax.models.matmul import linear
-from agentrl_jax.models.rope import Rope
+from agentrl_jax.models.layers.matmul import linear
+from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.sharding import FSDP, SPLITS, TENSOR, fan_in, fan_out
 

@@ -12,7 +12,7 @@ from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.learner.activations import choose_lengths, layer_bytes, token_bytes
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.paged_attention import PAGE
+from agentrl_jax.models.layers.paged_attention import PAGE
 from agentrl_jax.parallel.replicas import MeshReplicas, make_mesh, mesh_shape
 from agentrl_jax.parallel.sharding import AXES, FSDP, TENSOR
 from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import huggingface
-from agentrl_jax.models.matmul import contract
+from agentrl_jax.models.layers.matmul import contract
 
 _LENGTHS = (16, 32, 64, 96, 128, 192, 256)  # Longer texts are cut, as in Search-R1's index.
 _TOKENS_PER_DEVICE = {"cpu": 2**11, "gpu": 2**15, "tpu": 2**15}

@@ -11,7 +11,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models import lora
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes, sampling_weights
-from agentrl_jax.models.paged_attention import PAGE, empty_cache
+from agentrl_jax.models.layers.paged_attention import PAGE, empty_cache
 from agentrl_jax.parallel.replicas import Replicas
 from agentrl_jax.parallel.sharding import FSDP, TENSOR
 from agentrl_jax.rollout.growth import Growth

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from agentrl_jax.models.paged_attention import PAGE
+from agentrl_jax.models.layers.paged_attention import PAGE
 from agentrl_jax.rollout.capacity import PoolSize
 from agentrl_jax.rollout.growing import GrowingTree, Turn
 from agentrl_jax.rollout.programs import PREFILL_CHUNK

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.matmul import linear
-from agentrl_jax.models.paged_attention import NO_POSITION, PageTables, paged_attention
+from agentrl_jax.models.layers.matmul import linear
+from agentrl_jax.models.layers.paged_attention import NO_POSITION, PageTables, paged_attention
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.rollout.sampling import Sampling, sample, top_entropy

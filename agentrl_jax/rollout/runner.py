@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from agentrl_jax.base.bound import Bound
 from agentrl_jax.models import decoder, lora
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.paged_attention import (
+from agentrl_jax.models.layers.paged_attention import (
     NEVER,
     NO_POSITION,
     PAGE,

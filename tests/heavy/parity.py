@@ -10,7 +10,7 @@ import numpy as np
 from agentrl_jax.agents.program import TRAINING
 from agentrl_jax.learner import update
 from agentrl_jax.models import decoder
-from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.planning.bench.workloads import FixedRules, Workload
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.training.policy import open_policy

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.matmul import contract
+from agentrl_jax.models.layers.matmul import contract
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets, by JAX's name for the device.
 _PUBLISHED = {

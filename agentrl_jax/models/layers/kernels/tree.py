@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from agentrl_jax.models.kernels.launch import launch, pad_to, scalars
-from agentrl_jax.models.matmul import contract
-from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
-from agentrl_jax.models.tree_mask import TreeMask
+from agentrl_jax.models.layers.kernels.launch import launch, pad_to, scalars
+from agentrl_jax.models.layers.matmul import contract
+from agentrl_jax.models.layers.softmax import HIDDEN, RunningSoftmax
+from agentrl_jax.models.layers.tree_mask import TreeMask
 from agentrl_jax.parallel.hardware import Chip
 
 _BLOCK = {"tpu": 256, "gpu": 64}
@@ -24,7 +24,7 @@ _BLOCK = {"tpu": 256, "gpu": 64}
 def tree_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask, *, dtype: str, chip: Chip
 ) -> jax.Array:
-    """See `models.tree_attention`."""
+    """See `models.layers.tree_attention`."""
     length, head, block = len(q), q.shape[-1], _BLOCK[str(chip.kernels)]
     if chip.kernels == "gpu" and dtype == "float32":
         block //= 2  # To fit shared memory.

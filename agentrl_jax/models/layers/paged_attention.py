@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.matmul import contract
-from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax, sees
+from agentrl_jax.models.layers.matmul import contract
+from agentrl_jax.models.layers.softmax import HIDDEN, RunningSoftmax, sees
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
 
@@ -95,7 +95,7 @@ def paged_attention(
     inputs = q, jnp.repeat(positions, group, axis=1), cache
     used = entry.max(axis=1) + 1
     if chip.kernels:
-        from agentrl_jax.models.kernels.paged import attend_to_pages  # Pallas is slow to import.
+        from agentrl_jax.models.layers.kernels.paged import attend_to_pages  # Pallas is slow to import.
 
         out = attend_to_pages(*inputs, tables.pages, _held(tables.starts), used, window, chip=chip)
     else:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.models.matmul import contract
+from agentrl_jax.models.layers.matmul import contract
 
 HIDDEN = -1e30  # The score of a key that may not be seen. Finite, so that no row becomes NaN.
 

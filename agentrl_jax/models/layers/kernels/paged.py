@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from agentrl_jax.models.kernels.launch import launch, pad_to, scalars
-from agentrl_jax.models.matmul import contract
-from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax, sees
+from agentrl_jax.models.layers.kernels.launch import launch, pad_to, scalars
+from agentrl_jax.models.layers.matmul import contract
+from agentrl_jax.models.layers.softmax import HIDDEN, RunningSoftmax, sees
 from agentrl_jax.parallel.hardware import Chip
 
 _PAGES_PER_BLOCK = {"tpu": 16, "gpu": 4}

@@ -12,9 +12,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.models.matmul import contract, contract_rows
-from agentrl_jax.models.softmax import HIDDEN, RunningSoftmax
-from agentrl_jax.models.tree_mask import TreeMask
+from agentrl_jax.models.layers.matmul import contract, contract_rows
+from agentrl_jax.models.layers.softmax import HIDDEN, RunningSoftmax
+from agentrl_jax.models.layers.tree_mask import TreeMask
 from agentrl_jax.parallel.hardware import Chip
 
 
@@ -49,7 +49,7 @@ def tree_attention(
     chex.assert_shape(subtree_end, (length,))
     mask = TreeMask(subtree_end, *((window[0], window[0] + window[1]) if window else ()))
     if chip and chip.kernels:
-        from agentrl_jax.models.kernels import tree  # Pallas is slow to import.
+        from agentrl_jax.models.layers.kernels import tree  # Pallas is slow to import.
 
         return tree.tree_attention(q, k, v, mask, dtype=dtype, chip=chip)
     block = min(block, length)

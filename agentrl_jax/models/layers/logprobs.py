@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.models.matmul import contract, contract_rows
+from agentrl_jax.models.layers.matmul import contract, contract_rows
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.sharding import FSDP, TENSOR
 
