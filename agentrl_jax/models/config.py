@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.models.families import FAMILIES
+from agentrl_jax.models.families.family import Family
 from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.parallel.sharding import FSDP, TENSOR
 
@@ -22,19 +24,8 @@ _FIXED = {
     "auto_map": None,
 }
 GEMMA = "gemma3_text"
-_ARCHITECTURES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", GEMMA: "Gemma3"}
-_SLIDING, _FULL = "sliding_attention", "full_attention"
-# What transformers assumes where a file is silent, if that differs from Llama's.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
-    GEMMA: {
-        **{"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4},
-        **{"head_dim": 256, "max_position_embeddings": 131072, "tie_word_embeddings": True},
-        **{"rope_theta": 1e6, "rope_local_base_freq": 1e4, "query_pre_attn_scalar": 256},
-        **{"sliding_window": 4096, "sliding_window_pattern": 6},
-    },
-}
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 _NOT_IN_FILES = ("rope", "sliding", "lora_rank", "lora_alpha")
 
 
@@ -49,10 +40,10 @@ class Sliding:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Fields have Hugging Face's names, and its defaults for Llama, but for the last four.
+    """A decoder's sizes and settings.
 
-    Qwen2 adds biases to the queries, keys and values. Qwen3 normalises each query and key head. So
-    does Gemma 3, which also normalises each sublayer's output, and has sliding layers.
+    Fields have Hugging Face's names, and its defaults for Llama, but for the last four.
+    `model_type` names the family, which describes the rest.
     """
 
     vocab_size: int
@@ -74,7 +65,12 @@ class ModelConfig:
     lora_alpha: float = 0.0
 
     @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
     def context(self) -> int:
+        """The most tokens that the model can read."""
         return max(self.max_position_embeddings, self.rope.reach())
 
     @property
@@ -84,31 +80,49 @@ class ModelConfig:
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the dialects of transformers 4 and 5, and refuses what we do not implement."""
-        if config.get("model_type") == "gemma3":  # With images. Only its text model is used.
-            quantized = {"quantization_config": config.get("quantization_config")}
-            config = {"model_type": GEMMA, **config.get("text_config", {}), **quantized}
-        if (family := config.get("model_type")) not in _ARCHITECTURES:
-            known = ", ".join(_ARCHITECTURES)
-            raise UsageError(f"model_type {family!r} is not supported; these are: {known}.")
+        config = _text_part(config)
+        model_type = config.get("model_type")
+        if model_type not in FAMILIES:
+            known = ", ".join(FAMILIES)
+            raise UsageError(f"model_type {model_type!r} is not supported; these are: {known}.")
+        family = FAMILIES[model_type]
         given = {name: value for name, value in config.items() if value is not None}
-        settings = _DEFAULTS.get(family, {}) | given
-        own = [f"{_ARCHITECTURES[family]}ForCausalLM"]
-        for name, value in {**_FIXED, **_activation(family), "architectures": own}.items():
-            if settings.get(name, value) != value:
-                raise UsageError(f"{name}={settings[name]!r} in config.json is not supported.")
+        settings = {**family.defaults, **given}
+        _refuse_unimplemented(settings, family)
         try:
             heads = settings["num_attention_heads"]
             settings.setdefault("num_key_value_heads", heads)
             settings.setdefault("head_dim", settings["hidden_size"] // heads)
-            fields = [f for f in dataclasses.fields(cls) if f.name not in _NOT_IN_FILES]
-            plain = {
-                f.name: settings[f.name]
-                for f in fields
-                if f.name in settings or f.default is dataclasses.MISSING
-            }
-            return cls(**plain, **_positions(settings))
+            fields = {}
+            for field in dataclasses.fields(cls):
+                is_wanted = field.name in settings or field.default is dataclasses.MISSING
+                if is_wanted and field.name not in _NOT_IN_FILES:
+                    fields[field.name] = settings[field.name]
+            sliding = _read_sliding(settings, family)
+            return cls(**fields, rope=_read_rope(settings), sliding=sliding)
         except KeyError as missing:
             raise UsageError(f"config.json has no {missing}.") from None
+
+    def to_hf(self, dtype: str) -> dict[str, Any]:
+        """Writes both dialects: transformers 4 silently ignores the keys of version 5."""
+        config: dict[str, Any] = {"architectures": [self.family.architecture]}
+        for name, value in vars(self).items():
+            if name not in _NOT_IN_FILES and value is not None:
+                config[name] = value
+        config.update(self.family.activation_setting)
+        config["rope_theta"] = self.rope.theta
+        config["rope_scaling"] = None if self.rope.kind == "default" else self.rope.scaling()
+        if self.sliding:
+            config["rope_parameters"] = {
+                _FULL: self.rope.parameters(),
+                _SLIDING: self.sliding.rope.parameters(),
+            }
+            config["rope_local_base_freq"] = self.sliding.rope.theta
+            config["layer_types"] = [_SLIDING if x else _FULL for x in self.sliding.layers]
+            config["sliding_window"] = self.sliding.window
+        else:
+            config["rope_parameters"] = self.rope.parameters()
+        return config | {"dtype": dtype, "torch_dtype": dtype}
 
     def check_mesh(self, shape: Mapping[str, int]) -> None:
         """Refuses a mesh whose axes do not divide what they split."""
@@ -118,68 +132,65 @@ class ModelConfig:
         }
         for axis, names in splits.items():
             for name in names:
-                if (size := getattr(self, name)) % shape[axis]:
+                size = getattr(self, name)
+                if size % shape[axis] != 0:
                     raise UsageError(
-                        f"--mesh: {axis}={shape[axis]} must divide the model's {name}, {size}."
+                        f"`mesh`: {axis}={shape[axis]} must divide the model's {name}, {size}."
                     )
 
-    def to_hf(self, dtype: str) -> dict[str, Any]:
-        """Writes both dialects: transformers 4 silently ignores the keys of version 5."""
-        plain = {k: v for k, v in vars(self).items() if k not in _NOT_IN_FILES and v is not None}
-        positions: dict[str, Any] = {
-            "rope_theta": self.rope.theta,
-            "rope_scaling": None if self.rope.kind == "default" else self.rope.scaling(),
-            "rope_parameters": _parameters(self.rope),
-        }
-        if sliding := self.sliding:
-            positions |= {
-                "rope_local_base_freq": sliding.rope.theta,
-                "rope_parameters": {
-                    _FULL: _parameters(self.rope),
-                    _SLIDING: _parameters(sliding.rope),
-                },
-                "layer_types": [_SLIDING if slides else _FULL for slides in sliding.layers],
-                "sliding_window": sliding.window,
+
+def _text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a model that also reads images, only the text model is used."""
+    for family in FAMILIES.values():
+        if family.multimodal_type and config.get("model_type") == family.multimodal_type:
+            return {
+                "model_type": family.model_type,
+                **config.get("text_config", {}),
+                "quantization_config": config.get("quantization_config"),
             }
-        return {
-            "architectures": [f"{_ARCHITECTURES[self.model_type]}ForCausalLM"],
-            **plain,
-            **_activation(self.model_type),
-            **positions,
-            "dtype": dtype,
-            "torch_dtype": dtype,
-        }
+    return config
 
 
-def _activation(family: str) -> dict[str, str]:
-    return {"hidden_activation": "gelu_pytorch_tanh"} if family == GEMMA else {"hidden_act": "silu"}
+def _refuse_unimplemented(settings: Mapping[str, Any], family: Family) -> None:
+    implemented = {**_FIXED, **family.activation_setting, "architectures": [family.architecture]}
+    for name, value in implemented.items():
+        if name in settings and settings[name] != value:
+            raise UsageError(f"{name}={settings[name]!r} in config.json is not supported.")
 
 
-def _parameters(rope: Rope) -> dict[str, Any]:
-    return rope.scaling() | {"rope_theta": rope.theta}
+def _read_rope(settings: Mapping[str, Any]) -> Rope:
+    """That of the full layers. A `rope_scaling` that a user adds to either dialect counts."""
+    parameters = settings.get("rope_parameters", {})
+    scaling = settings.get("rope_scaling", {})
+    given = parameters.get(_FULL, parameters) | scaling
+    if "type" in scaling:
+        given["rope_type"] = scaling.get("rope_type", scaling["type"])
+    return Rope.from_hf(given, settings.get("rope_theta", Rope.theta), _context(settings))
 
 
-def _positions(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`rope` and `sliding`. A `rope_scaling` that a user adds to either dialect counts."""
-    is_gemma, layers = settings["model_type"] == GEMMA, settings["num_hidden_layers"]
-    kinds = settings.get("layer_types") or [
-        _SLIDING if is_gemma and (i + 1) % settings["sliding_window_pattern"] else _FULL
-        for i in range(layers)
-    ]
-    if len(kinds) != layers or set(kinds) - {_FULL, *[_SLIDING] * is_gemma}:
-        raise UsageError(f"layer_types {sorted(set(kinds))} for {layers} layers are not supported.")
-    new, context = (
-        settings.get("rope_parameters", {}),
-        settings.get("max_position_embeddings", 2048),
-    )
-    given = new.get(_FULL, new) | settings.get("rope_scaling", {})
-    if "type" in settings.get("rope_scaling", ()):
-        given["rope_type"] = settings["rope_scaling"].get("rope_type", given["type"])
-    rope = Rope.from_hf(given, settings.get("rope_theta", 1e4), context)
-    if not is_gemma:
-        return {"rope": rope}
-    local = Rope.from_hf(new.get(_SLIDING), settings["rope_local_base_freq"], context)
-    if local.kind != "default":  # transformers 4 could not be told of it.
-        raise UsageError(f"rope_type {local.kind!r} is not supported in sliding layers.")
-    slides = tuple(kind == _SLIDING for kind in kinds)
-    return {"rope": rope, "sliding": Sliding(slides, settings["sliding_window"], local)}
+def _read_sliding(settings: Mapping[str, Any], family: Family) -> Sliding | None:
+    count = settings["num_hidden_layers"]
+    kinds = settings.get("layer_types") or _default_layer_types(settings, family)
+    supported = {_FULL, _SLIDING} if family.has_sliding_layers else {_FULL}
+    if len(kinds) != count or not supported.issuperset(kinds):
+        raise UsageError(f"layer_types {sorted(set(kinds))} for {count} layers are not supported.")
+    if not family.has_sliding_layers:
+        return None
+    parameters = settings.get("rope_parameters", {}).get(_SLIDING)
+    rope = Rope.from_hf(parameters, settings["rope_local_base_freq"], _context(settings))
+    if rope.kind != "default":  # transformers 4 could not be told of it.
+        raise UsageError(f"rope_type {rope.kind!r} is not supported in sliding layers.")
+    layers = tuple(kind == _SLIDING for kind in kinds)
+    return Sliding(layers=layers, window=settings["sliding_window"], rope=rope)
+
+
+def _default_layer_types(settings: Mapping[str, Any], family: Family) -> list[str]:
+    count = settings["num_hidden_layers"]
+    if not family.has_sliding_layers:
+        return [_FULL] * count
+    period = settings["sliding_window_pattern"]
+    return [_FULL if number % period == 0 else _SLIDING for number in range(1, count + 1)]
+
+
+def _context(settings: Mapping[str, Any]) -> int:
+    return settings.get("max_position_embeddings", ModelConfig.max_position_embeddings)

@@ -12,7 +12,8 @@ from agentrl_jax.parallel.sharding import PROJECTIONS
 
 def adapter_shapes(config: ModelConfig) -> Params:
     """For each projection, A as `NAME_a` [layers, r, in] and B as `NAME_b` [layers, out, r]."""
-    shapes, base = {}, param_shapes(config)["layers"]
+    base = param_shapes(config)["layers"]
+    shapes = {}
     for name in PROJECTIONS:
         layers, outputs, inputs = base[name].shape
         shapes[f"{name}_a"] = base[name].update(shape=(layers, config.lora_rank, inputs))
@@ -25,7 +26,8 @@ def init_adapter(config: ModelConfig, seed: int) -> Params:
     rng = np.random.default_rng(seed)
 
     def draw(path: tuple, x: Any) -> np.ndarray:
-        bound = x.shape[-1] ** -0.5 * path[-1].key.endswith("_a")
+        # B is drawn too, between 0 and 0, since skipping it would change the next A.
+        bound = x.shape[-1] ** -0.5 if path[-1].key.endswith("_a") else 0.0
         return rng.uniform(-bound, bound, x.shape).astype(np.float32)
 
     return jax.tree.map_with_path(draw, adapter_shapes(config))

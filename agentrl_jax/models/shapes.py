@@ -1,27 +1,56 @@
-"""The shapes of known models, for planning and benchmarks without their files."""
+"""The shapes of known models, for planning and benchmarks without their files.
+
+Settings that change no shape, such as RoPE's base, keep their defaults.
+"""
 
 from agentrl_jax.models.config import ModelConfig
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_COLUMNS = (
-    "model_type",
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "vocab_size",
-    "max_position_embeddings",
-    "tie_word_embeddings",
-)
-_ROWS = {
-    SMOLLM2_135M: ("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192, True),
-    "Qwen/Qwen3-4B": ("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, 40960, True),
-    "Qwen/Qwen3-8B": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960, False),
-    "Qwen/Qwen2.5-7B": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 131072, False),
-}
-# Settings that change no shape, such as RoPE's base, keep their defaults.
 SHAPES = {
-    name: ModelConfig.from_hf(dict(zip(_COLUMNS, row, strict=True))) for name, row in _ROWS.items()
+    SMOLLM2_135M: ModelConfig(
+        model_type="llama",
+        num_hidden_layers=30,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        head_dim=64,
+        vocab_size=49152,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    ),
+    "Qwen/Qwen3-4B": ModelConfig(
+        model_type="qwen3",
+        num_hidden_layers=36,
+        hidden_size=2560,
+        intermediate_size=9728,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=151936,
+        max_position_embeddings=40960,
+        tie_word_embeddings=True,
+    ),
+    "Qwen/Qwen3-8B": ModelConfig(
+        model_type="qwen3",
+        num_hidden_layers=36,
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=151936,
+        max_position_embeddings=40960,
+    ),
+    "Qwen/Qwen2.5-7B": ModelConfig(
+        model_type="qwen2",
+        num_hidden_layers=28,
+        hidden_size=3584,
+        intermediate_size=18944,
+        num_attention_heads=28,
+        num_key_value_heads=4,
+        head_dim=128,
+        vocab_size=152064,
+        max_position_embeddings=131072,
+    ),
 }

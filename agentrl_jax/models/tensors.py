@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,40 +13,46 @@ import numpy as np
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
-from agentrl_jax.parallel.sharding import PROJECTIONS
 
 Tensors = Iterable[tuple[str, np.ndarray]]
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_MODULES = {
-    name: f"{'self_attn' if len(name.partition('_')[0]) == 1 else 'mlp'}.{name}"
-    for name in (*PROJECTIONS, "q_norm", "k_norm")
-}
-_IN_A_LAYER = {
-    **{name: f"{module}.weight" for name, module in _MODULES.items()},
-    **{f"{x}_bias": f"self_attn.{x}_proj.bias" for x in "qkv"},
-    **{f"{p}_{x.lower()}": f"{_MODULES[p]}.lora_{x}.weight" for p in PROJECTIONS for x in "AB"},
-}
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
+_MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
 _NOT_NEEDED = re.compile(r"lm_head\.weight|.*inv_freq|(model\.)?(vision_tower|multi_modal_proj).*")
 _TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # Of Gemma 3's.
 
 
-def places(params: Params) -> Iterator[tuple[str, tuple[str, ...], int | None]]:
-    """Each tensor's name, the keys of its array in `params`, and its layer there."""
+class Place(NamedTuple):
+    """A tensor's name, the keys of its array in the parameters, and its layer in that array."""
+
+    name: str
+    keys: tuple[str, ...]
+    layer: int | None
+
+
+def places(params: Params) -> Iterator[Place]:
+    """Where each tensor of `params` is, in the order in which files hold them."""
     if "embed_tokens" in params:
-        yield "model.embed_tokens.weight", ("embed_tokens",), None
-    for layer in range(jax.tree.leaves(params["layers"])[0].shape[0]):
-        for name in params["layers"]:
-            inner = _IN_A_LAYER.get(name, f"{name}.weight")
-            yield f"model.layers.{layer}.{inner}", ("layers", name), layer
-    for name, outer in (("norm", "model.norm"), ("lm_head", "lm_head")):
-        if name in params:
-            yield f"{outer}.weight", (name,), None
+        yield Place("model.embed_tokens.weight", ("embed_tokens",), None)
+    layer_count = jax.tree.leaves(params["layers"])[0].shape[0]
+    for layer in range(layer_count):
+        for key in params["layers"]:
+            yield Place(f"model.layers.{layer}.{_name_in_layer(key)}", ("layers", key), layer)
+    if "norm" in params:
+        yield Place("model.norm.weight", ("norm",), None)
+    if "lm_head" in params:
+        yield Place("lm_head.weight", ("lm_head",), None)
 
 
 def named(params: Params) -> Iterator[tuple[str, Any]]:
-    """Views of the arrays."""
-    for name, (first, *rest), layer in places(params):
-        yield name, params[first][rest[0]][layer] if rest else params[first]
+    """Each tensor's name, with a view of it."""
+    for place in places(params):
+        key = place.keys[-1]
+        if place.layer is None:
+            yield place.name, params[key]
+        else:
+            yield place.name, params["layers"][key][place.layer]
 
 
 def gather(tensors: Tensors, config: ModelConfig) -> Params:
@@ -66,13 +72,9 @@ def read(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
     missing = {name: view.shape for name, view in named(hollow)}
     try:
         for stored, tensor in read_files(_weight_files(folder)):
-            if (name := _TEXT_PART.sub("", stored)) in missing:
-                if tensor.shape != (shape := missing.pop(name)):
-                    raise ValueError(
-                        f"{name} has shape {tensor.shape}, but config.json says {shape}"
-                    )
-                if not np.isfinite(tensor).all():
-                    raise ValueError(f"{name} holds NaN or infinity")
+            name = _TEXT_PART.sub("", stored)
+            if name in missing:
+                _check_tensor(name, tensor, missing.pop(name))
                 yield name, tensor
             elif not _NOT_NEEDED.fullmatch(name):
                 raise ValueError(f"config.json leaves no place for {name}")
@@ -87,32 +89,47 @@ def read_files(paths: Iterable[Path]) -> Iterator[tuple[str, np.ndarray]]:
 
     for path in paths:
         with safetensors.safe_open(path, "np") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            for name in file.keys():  # noqa: SIM118
+                yield name, file.get_tensor(name)
 
 
 def write(
     folder: Path, tensors: Tensors, dtype: str, shard_bytes: float = np.inf
 ) -> dict[str, int]:
-    """Holds one shard at a time. Returns each tensor's `checksum`."""
-    sums, shard_of, total, shard = dict[str, int](), dict[str, int](), 0, dict[str, np.ndarray]()
-    count = 1
+    """Writes one safetensors file, or shards with an index. It holds one shard at a time.
+
+    Args:
+      folder: where to write.
+      tensors: names with their arrays.
+      dtype: of the files.
+      shard_bytes: the most that a file holds, unless a single tensor is larger.
+
+    Returns:
+      Each tensor's `checksum`.
+    """
+    checksums = {}
+    shard_of = {}
+    total_bytes = 0
+    shard: dict[str, np.ndarray] = {}
+    shard_number = 1
     for name, given in tensors:
         # safetensors writes a view's memory as it lies, which scrambles one that is not contiguous.
         tensor = np.ascontiguousarray(given, dtype)
-        if shard and sum(x.nbytes for x in (tensor, *shard.values())) > shard_bytes:
-            write_file(folder / str(count), shard)
-            count, shard = count + 1, {}
-        shard[name], shard_of[name], sums[name] = tensor, count, checksum(tensor)
-        total += tensor.nbytes
-    write_file(folder / (_WEIGHTS if count == 1 else str(count)), shard)
-    if count > 1:
-        files = {i: f"model-{i:05d}-of-{count:05d}.safetensors" for i in range(1, count + 1)}
-        for number, file in files.items():
-            (folder / str(number)).rename(folder / file)
-        weight_map = {name: files[number] for name, number in shard_of.items()}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
-    return sums
+        held_bytes = sum(held.nbytes for held in shard.values())
+        if shard and held_bytes + tensor.nbytes > shard_bytes:
+            write_file(folder / str(shard_number), shard)
+            shard = {}
+            shard_number += 1
+        shard[name] = tensor
+        shard_of[name] = shard_number
+        checksums[name] = checksum(tensor)
+        total_bytes += tensor.nbytes
+    if shard_number == 1:
+        write_file(folder / _WEIGHTS, shard)
+    else:
+        write_file(folder / str(shard_number), shard)
+        _index_shards(folder, shard_of, total_bytes)
+    return checksums
 
 
 def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
@@ -127,6 +144,43 @@ def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
 
 def checksum(tensor: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+
+
+def _name_in_layer(key: str) -> str:
+    """Hugging Face's name, or PEFT's, for a key of the layers' parameters."""
+    if key.endswith("_bias"):
+        return f"self_attn.{key.removesuffix('_bias')}_proj.bias"
+    if key.endswith("_a"):
+        return f"{_module(key.removesuffix('_a'))}.lora_A.weight"
+    if key.endswith("_b"):
+        return f"{_module(key.removesuffix('_b'))}.lora_B.weight"
+    return f"{_module(key)}.weight"
+
+
+def _module(key: str) -> str:
+    if key in _ATTENTION_MODULES:
+        return f"self_attn.{key}"
+    if key in _MLP_MODULES:
+        return f"mlp.{key}"
+    return key
+
+
+def _check_tensor(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tensor.shape}, but config.json says {shape}")
+    if not np.isfinite(tensor).all():
+        raise ValueError(f"{name} holds NaN or infinity")
+
+
+def _index_shards(folder: Path, shard_of: dict[str, int], total_bytes: int) -> None:
+    """Gives the numbered shards their names, which tell how many there are, and lists them."""
+    count = max(shard_of.values())
+    files = {i: f"model-{i:05d}-of-{count:05d}.safetensors" for i in range(1, count + 1)}
+    for number, file in files.items():
+        (folder / str(number)).rename(folder / file)
+    weight_map = {name: files[number] for name, number in shard_of.items()}
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _weight_files(folder: Path) -> list[Path]:

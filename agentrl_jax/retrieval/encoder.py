@@ -26,7 +26,7 @@ class Encoder:
         import safetensors.numpy
         import tokenizers
 
-        folder = huggingface.find_folder(name, "--encoder")
+        folder = huggingface.find_folder(name, "encoder")
         try:
             config = json.loads((folder / "config.json").read_bytes())
             for key, wanted in _EXPECTED.items():

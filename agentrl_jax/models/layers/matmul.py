@@ -15,7 +15,8 @@ _FEW_TOKENS = 64
 def contract(spec: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
     """An einsum of operands rounded to `dtype`. Float32 means full precision on every platform."""
     precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
-    a, b = a.astype(dtype), b.astype(dtype)
+    a = a.astype(dtype)
+    b = b.astype(dtype)
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
@@ -64,11 +65,12 @@ def _forward(
 
 
 def _backward(dtype: str, split: int | None, saved: tuple, cotangent: jax.Array) -> tuple:
-    x, weight = jax.lax.bitcast_convert_type(saved[0], dtype), saved[1]
-    d_x = contract(
-        "to,oi->ti", cotangent, sharding.gather(weight.astype(dtype), FSDP, split), dtype
-    )
-    return d_x, sharding.scatter_total(contract_rows(cotangent, x, dtype), FSDP, split)
+    stored_x, weight = saved
+    x = jax.lax.bitcast_convert_type(stored_x, dtype)
+    whole_weight = sharding.gather(weight.astype(dtype), FSDP, split)
+    d_x = contract("to,oi->ti", cotangent, whole_weight, dtype)
+    d_whole_weight = contract_rows(cotangent, x, dtype)
+    return d_x, sharding.scatter_total(d_whole_weight, FSDP, split)
 
 
 linear.defvjp(_forward, _backward)

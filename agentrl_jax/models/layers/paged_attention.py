@@ -39,7 +39,7 @@ def empty_cache(config: ModelConfig, pages: int, dtype: str, chip: Chip) -> list
     bfloat16 array, XLA's CPU back end converts all of it to float32 and back.
     """
     heads = config.num_key_value_heads // sharding.size(sharding.TENSOR)
-    shape = heads, pages, PAGE, chip.head_size(config.head_dim)
+    shape = (heads, pages, PAGE, chip.head_size(config.head_dim))
     kind = dtype if chip.kernels else f"uint{8 * jnp.dtype(dtype).itemsize}"
     return [
         (jnp.zeros(shape, kind), jnp.zeros(shape, kind)) for _ in range(config.num_hidden_layers)
@@ -76,31 +76,41 @@ def paged_attention(
     Returns:
       Outputs shaped like `q`, and the new cache.
     """
-    (slots, chunk), (_, kv_heads, group, head) = positions.shape, q.shape
+    slots, chunk = positions.shape
+    _, kv_heads, group, head = q.shape
+    key_pool, value_pool = cache
+    _, page_count, _, padded_head = key_pool.shape
+
     entry = jnp.sum(tables.starts[:, None, :] <= positions[..., None], axis=-1) - 1
-    page = jnp.where(entry < 0, cache[0].shape[1], jnp.take_along_axis(tables.pages, entry, 1))
+    # Padding goes to a page past the pool's end, where the write is dropped.
+    page = jnp.where(entry < 0, page_count, jnp.take_along_axis(tables.pages, entry, 1))
     offset = positions - jnp.take_along_axis(tables.starts, entry, 1)
 
     def widened(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, cache[0].shape[-1] - head)])
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padded_head - head)])
 
     def write(pool: jax.Array, x: jax.Array) -> jax.Array:
         bits = jax.lax.bitcast_convert_type(widened(x).astype(dtype), pool.dtype)
-        where = jnp.arange(kv_heads), page.reshape(-1, 1), offset.reshape(-1, 1)
-        return pool.at[where].set(bits, mode="drop")
+        places = (jnp.arange(kv_heads), page.reshape(-1, 1), offset.reshape(-1, 1))
+        return pool.at[places].set(bits, mode="drop")
 
-    cache = write(cache[0], k), write(cache[1], v)
+    cache = (write(key_pool, k), write(value_pool, v))
+
     q = q.reshape(slots, chunk, kv_heads, group, head).transpose(2, 0, 1, 3, 4)
     q = widened(q.reshape(kv_heads, slots, chunk * group, head))
-    inputs = q, jnp.repeat(positions, group, axis=1), cache
+    query_positions = jnp.repeat(positions, group, axis=1)
     used = entry.max(axis=1) + 1
     if chip.kernels:
-        from agentrl_jax.models.layers.kernels.paged import attend_to_pages  # Pallas is slow to import.
+        from agentrl_jax.models.layers.kernels import paged  # Pallas is slow to import.
 
-        out = attend_to_pages(*inputs, tables.pages, _held(tables.starts), used, window, chip=chip)
+        held = _held(tables.starts)
+        out = paged.attend_to_pages(
+            q, query_positions, cache, tables.pages, held, used, window, chip=chip
+        )
     else:
         # Decoding has too few queries per key to repay a bfloat16 product.
-        out = _attend(*inputs, tables, used, window, dtype, "float32" if chunk == 1 else dtype)
+        product_type = "float32" if chunk == 1 else dtype
+        out = _attend(q, query_positions, cache, tables, used, window, dtype, product_type)
     out = out[..., :head].reshape(kv_heads, slots, chunk, group, head).transpose(1, 2, 0, 3, 4)
     return out.reshape(-1, kv_heads, group, head), cache
 
@@ -123,19 +133,21 @@ def _attend(
 ) -> jax.Array:
     """`kernels.paged.attend_to_pages` in plain XLA. All slots loop as long as the longest."""
     kv_heads, slots, _, head = q.shape
+    key_pool, value_pool = cache
     pages = tables.pages.reshape(slots, -1, PAGES_PER_BLOCK)
     held = _held(tables.starts).reshape(slots, -1, 1, PAGES_PER_BLOCK * PAGE)
 
     def add_block(i: int, running: RunningSoftmax) -> RunningSoftmax:
         def read(pool: jax.Array) -> jax.Array:
-            where = jnp.arange(kv_heads)[:, None, None], pages[:, i]
-            bits = pool.at[where].get(mode="promise_in_bounds").reshape(kv_heads, slots, -1, head)
+            places = (jnp.arange(kv_heads)[:, None, None], pages[:, i])
+            bits = pool.at[places].get(mode="promise_in_bounds").reshape(kv_heads, slots, -1, head)
             return jax.lax.bitcast_convert_type(bits, dtype)
 
-        scores = contract("hsqe,hske->hsqk", q, read(cache[0]), product_type)
+        scores = contract("hsqe,hske->hsqk", q, read(key_pool), product_type)
         scores = jnp.where(sees(positions[..., None], held[:, i], window), scores, HIDDEN)
         # Fused with the mask, the softmax's exponential is not vectorised on a CPU.
-        return running.add(jax.lax.optimization_barrier(scores), read(cache[1]), product_type)
+        scores = jax.lax.optimization_barrier(scores)
+        return running.add(scores, read(value_pool), product_type)
 
     blocks = -(-used.max() // PAGES_PER_BLOCK)
     return jax.lax.fori_loop(0, blocks, add_block, RunningSoftmax.start(q)).output()

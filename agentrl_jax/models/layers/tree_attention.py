@@ -47,7 +47,10 @@ def tree_attention(
     length, kv_heads, group, head = q.shape
     chex.assert_shape([k, v], (length, kv_heads, head))
     chex.assert_shape(subtree_end, (length,))
-    mask = TreeMask(subtree_end, *((window[0], window[0] + window[1]) if window else ()))
+    mask = TreeMask(ends=subtree_end)
+    if window:
+        positions, size = window
+        mask = mask._replace(positions=positions, horizons=positions + size)
     if chip and chip.kernels:
         from agentrl_jax.models.layers.kernels import tree  # Pallas is slow to import.
 
@@ -68,25 +71,33 @@ def tree_attention(
 
 def _over_visible_blocks(i: jax.Array, mask: TreeMask, body: Callable, start: Any) -> Any:
     """Folds `body(j, state)` over the key blocks j that query block i can see."""
-    visible = mask.visible_blocks(i)
-    seen = jnp.cumsum(visible)
-    return jax.lax.fori_loop(0, seen[-1], lambda n, state: body(jnp.sum(seen <= n), state), start)
+    visible_so_far = jnp.cumsum(mask.visible_blocks(i))
+
+    def visit(n: jax.Array, state: Any) -> Any:
+        nth_visible = jnp.sum(visible_so_far <= n)
+        return body(nth_visible, state)
+
+    return jax.lax.fori_loop(0, visible_so_far[-1], visit, start)
 
 
 def _scores(
     dtype: str, q: jax.Array, k: jax.Array, mask: TreeMask, i: jax.Array, j: jax.Array
 ) -> jax.Array:
+    """The masked scores of `q`, which is query block i, against key block j."""
     block = mask.ends.shape[1]
-    within, key = jnp.arange(q.shape[1])[:, None] % block, j * block + jnp.arange(block)
-    seen = (key <= i * block + within) & (i * block + within < mask.ends[j])
+    within_block = jnp.arange(q.shape[1])[:, None] % block
+    key = j * block + jnp.arange(block)
+    query = i * block + within_block
+    is_seen = (key <= query) & (query < mask.ends[j])
     if mask.positions is not None:
-        seen &= mask.positions[i][within] < mask.horizons[j]
-    return jnp.where(seen, contract("hqe,hke->hqk", q, k[j], dtype), HIDDEN)
+        is_seen &= mask.positions[i][within_block] < mask.horizons[j]
+    return jnp.where(is_seen, contract("hqe,hke->hqk", q, k[j], dtype), HIDDEN)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attention(dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask) -> jax.Array:
-    return _forward(dtype, q, k, v, mask)[0]
+    out, _ = _forward(dtype, q, k, v, mask)
+    return out
 
 
 def _forward(
@@ -99,7 +110,7 @@ def _forward(
             return running.add(_scores(dtype, queries, k, mask, i, j), v[j], dtype)
 
         running = _over_visible_blocks(i, mask, add, RunningSoftmax.start(queries))
-        return running.output(), running.top + jnp.log(running.total)
+        return running.output(), running.log_total()
 
     out, log_total = jax.lax.map(query_block, jnp.arange(len(q)))
     return out, (q, k, v, mask, out, log_total)
@@ -109,23 +120,23 @@ def _backward(dtype: str, saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, mask, out, log_total = saved
 
     def query_block(d_kv: tuple, i: jax.Array) -> tuple[tuple, jax.Array]:
-        queries, d_block = q[i].astype(dtype), d_out[i].astype(dtype)
+        queries = q[i].astype(dtype)
+        d_block = d_out[i].astype(dtype)
         mean = jnp.sum(d_out[i] * out[i], axis=-1, keepdims=True)
 
         def add(j: jax.Array, state: tuple) -> tuple:
             d_q, d_k, d_v = state
             probs = jnp.exp(_scores(dtype, queries, k, mask, i, j) - log_total[i])
             d_scores = probs * (contract("hqe,hke->hqk", d_block, v[j], dtype) - mean)
-            return (
-                d_q + contract("hqk,hke->hqe", d_scores, k[j], dtype),
-                d_k.at[j].add(contract_rows(d_scores, queries, dtype)),
-                d_v.at[j].add(contract_rows(probs, d_block, dtype)),
-            )
+            d_q += contract("hqk,hke->hqe", d_scores, k[j], dtype)
+            d_k = d_k.at[j].add(contract_rows(d_scores, queries, dtype))
+            d_v = d_v.at[j].add(contract_rows(probs, d_block, dtype))
+            return d_q, d_k, d_v
 
         d_q, d_k, d_v = _over_visible_blocks(i, mask, add, (jnp.zeros(queries.shape), *d_kv))
         return (d_k, d_v), d_q
 
-    zeros = jnp.zeros_like(k), jnp.zeros_like(v)
+    zeros = (jnp.zeros_like(k), jnp.zeros_like(v))
     (d_k, d_v), d_q = jax.lax.scan(query_block, zeros, jnp.arange(len(q)))
     return d_q, d_k, d_v, None
 

@@ -15,9 +15,16 @@ class TreeMask(NamedTuple):
 
     def blocked(self, block: int) -> "TreeMask":
         """From [L] to [blocks, block]. Padding sees only itself."""
-        padding = jnp.arange(len(self.ends), len(self.ends) + -len(self.ends) % block)
-        tail = TreeMask(padding + 1, *(() if self.positions is None else (padding, padding + 1)))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts).reshape(-1, block), self, tail)
+        length = len(self.ends)
+        padding = jnp.arange(length, length + -length % block)
+        tail = TreeMask(ends=padding + 1)
+        if self.positions is not None:
+            tail = tail._replace(positions=padding, horizons=padding + 1)
+
+        def padded_blocks(real: jax.Array, rest: jax.Array) -> jax.Array:
+            return jnp.concatenate([real, rest]).reshape(-1, block)
+
+        return jax.tree.map(padded_blocks, self, tail)
 
     def visible_blocks(self, i: jax.Array) -> jax.Array:
         """Of a blocked mask: [blocks] False for the blocks in which block i sees nothing."""

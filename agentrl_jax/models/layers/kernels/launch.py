@@ -11,17 +11,20 @@ from jax.experimental.pallas import triton as pltriton
 
 from agentrl_jax.parallel.hardware import Chip
 
+Ref = Any  # A kernel's handle on its block of an input or output.
 _TPU_WORKING_MEMORY = 24 * 2**20
 
 
 def launch(kernel: Callable, chip: Chip, *, held_bytes: int = 0, **options: Any) -> Callable:
     """`pallas_call` over a grid of independent cells. Each keeps `held_bytes` of its inputs."""
-    parameters: Any = pltriton.CompilerParams(num_warps=4, num_stages=2)
+    parameters: Any
     if chip.kernels == "tpu":
         parameters = pltpu.CompilerParams(
             dimension_semantics=["parallel"] * len(options["grid"]),
             vmem_limit_bytes=_TPU_WORKING_MEMORY + 2 * held_bytes,  # Inputs are double-buffered.
         )
+    else:
+        parameters = pltriton.CompilerParams(num_warps=4, num_stages=2)
     return pl.pallas_call(kernel, compiler_params=parameters, interpret=chip.interpret, **options)
 
 
@@ -31,5 +34,7 @@ def scalars(chip: Chip) -> pl.BlockSpec:
 
 
 def pad_to(x: jax.Array, axis: int, size: int, value: int = 0) -> jax.Array:
-    padding = [(0, size - n if i == axis % x.ndim else 0) for i, n in enumerate(x.shape)]
+    """Lengthens one axis to `size`, with `value` at its end."""
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, size - x.shape[axis])
     return jnp.pad(x, padding, constant_values=value)

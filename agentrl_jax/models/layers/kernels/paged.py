@@ -2,20 +2,31 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from agentrl_jax.models.layers.kernels.launch import launch, pad_to, scalars
+from agentrl_jax.models.layers.kernels.launch import Ref, launch, pad_to, scalars
 from agentrl_jax.models.layers.matmul import contract
 from agentrl_jax.models.layers.softmax import HIDDEN, RunningSoftmax, sees
 from agentrl_jax.parallel.hardware import Chip
 
 _PAGES_PER_BLOCK = {"tpu": 16, "gpu": 4}
 _MOST_QUERIES = {"tpu": 256, "gpu": 32}  # Per cell. Both need at least 16.
+
+
+class _Reader(NamedTuple):
+    """How one platform reads the pool: its kernel, and the inputs that only it lays out so."""
+
+    kernel: Callable
+    table: jax.Array
+    table_spec: pl.BlockSpec
+    pools: tuple[jax.Array, jax.Array]
+    pool_spec: pl.BlockSpec
+    scratch: list[Any]
 
 
 def attend_to_pages(
@@ -44,99 +55,157 @@ def attend_to_pages(
     Returns:
       Outputs shaped like `q`.
     """
-    (heads, slots, count, head), page, platform = q.shape, held.shape[-1], str(chip.kernels)
-    per_block = _PAGES_PER_BLOCK[platform]
-    entries = pages.shape[1] + -pages.shape[1] % per_block
+    heads, slots, count, head = q.shape
+    page = held.shape[-1]
+    platform = str(chip.kernels)
+
+    pages_per_block = _PAGES_PER_BLOCK[platform]
+    entries = pages.shape[1] + -pages.shape[1] % pages_per_block
     pages = pad_to(pages, 1, entries)
-    held = pad_to(held, 1, entries, jnp.iinfo(held.dtype).max).reshape(
-        slots, -1, 1, per_block * page
-    )
-    size = min(max(pl.next_power_of_2(count), 16), _MOST_QUERIES[platform])
-    q = pad_to(q.astype(cache[0].dtype), 2, count + -count % size)
-    positions = pad_to(positions, 1, q.shape[2])[..., None]
+    held = pad_to(held, 1, entries, jnp.iinfo(held.dtype).max)
+    held = held.reshape(slots, -1, 1, pages_per_block * page)
 
-    def of_slot(x: jax.Array, **options: Any) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, *x.shape[1:]), lambda h, s, i: (s, *[0] * (x.ndim - 1)), **options
-        )
+    per_cell = min(max(pl.next_power_of_2(count), 16), _MOST_QUERIES[platform])
+    padded_count = count + -count % per_cell
+    q = pad_to(q.astype(cache[0].dtype), 2, padded_count)
+    positions = pad_to(positions, 1, padded_count)[..., None]
+    query_spec = pl.BlockSpec((None, None, per_cell, head), lambda h, s, i: (h, s, i, 0))
+    position_spec = pl.BlockSpec((None, per_cell, 1), lambda h, s, i: (s, i, 0))
 
-    kernel, scratch = _gpu_kernel, list[Any]()
-    if platform == "tpu":
-        kernel, table = _tpu_kernel, pages[:, None]
-        table_spec, pool = (
-            of_slot(table, memory_space=pltpu.SMEM),
-            pl.BlockSpec(memory_space=pl.ANY),
-        )
-        buffers = pltpu.VMEM((2, per_block * page, head), q.dtype)
-        scratch = [buffers, buffers, pltpu.SemaphoreType.DMA((2,))]
-    else:
-        table = (pages[..., None] * page + jnp.arange(page)).reshape(slots, -1, per_block * page)
-        cache = cache[0].reshape(heads, -1, head), cache[1].reshape(heads, -1, head)
-        table_spec = of_slot(table)
-        pool = pl.BlockSpec((None, *cache[0].shape[1:]), lambda h, s, i: (h, 0, 0))
-    queries = pl.BlockSpec((None, None, size, head), lambda h, s, i: (h, s, i, 0))
-    their_positions = pl.BlockSpec((None, size, 1), lambda h, s, i: (s, i, 0))
-    out = launch(
-        functools.partial(kernel, window),
+    reader = _tpu_reader(cache, pages) if platform == "tpu" else _gpu_reader(cache, pages)
+    call = launch(
+        functools.partial(reader.kernel, window),
         chip,
-        grid=(heads, slots, q.shape[2] // size),
-        in_specs=[scalars(chip), table_spec, pool, pool, queries, their_positions, of_slot(held)],
-        out_specs=queries,
+        grid=(heads, slots, padded_count // per_cell),
+        in_specs=[
+            scalars(chip),
+            reader.table_spec,
+            reader.pool_spec,
+            reader.pool_spec,
+            query_spec,
+            position_spec,
+            _slot_spec(held),
+        ],
+        out_specs=query_spec,
         out_shape=jax.ShapeDtypeStruct(q.shape, jnp.float32),
-        scratch_shapes=scratch,
-    )(-(-used // per_block), table, *cache, q, positions, held)
+        scratch_shapes=reader.scratch,
+    )
+    block_counts = -(-used // pages_per_block)
+    out = call(block_counts, reader.table, *reader.pools, q, positions, held)
     return out[:, :, :count]
 
 
-def _attend(
-    window: int | None,
-    blocks: jax.Array,
-    fetch: Callable,
-    q: Any,
-    positions: Any,
-    held: Any,
-    out: Any,
-) -> None:
-    queries, own, dtype = q[...], positions[...], q.dtype.name
-
-    def add(n: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
-        keys, values = fetch(n)
-        scores = jnp.where(
-            sees(own, held[n], window), contract("qe,ke->qk", queries, keys, dtype), HIDDEN
-        )
-        return running.add(scores, values, dtype)
-
-    out[...] = jax.lax.fori_loop(0, blocks, add, RunningSoftmax.start(queries)).output()
+def _slot_spec(x: jax.Array, **options: Any) -> pl.BlockSpec:
+    """All that `x` holds for the cell's slot."""
+    rest = (0,) * (x.ndim - 1)
+    return pl.BlockSpec((None, *x.shape[1:]), lambda h, s, i: (s, *rest), **options)
 
 
-def _gpu_kernel(window: Any, counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> None:
-    _attend(
-        window, counts[pl.program_id(1)], lambda n: (keys[table[n], :], values[table[n], :]), *rest
+def _gpu_reader(cache: tuple[jax.Array, jax.Array], pages: jax.Array) -> _Reader:
+    """A GPU gathers single tokens, so its table lists their places in a flat pool."""
+    key_pool, value_pool = cache
+    heads, page_count, page, head = key_pool.shape
+    places = pages[..., None] * page + jnp.arange(page)
+    table = places.reshape(len(pages), -1, _PAGES_PER_BLOCK["gpu"] * page)
+    return _Reader(
+        kernel=_gpu_kernel,
+        table=table,
+        table_spec=_slot_spec(table),
+        pools=(key_pool.reshape(heads, -1, head), value_pool.reshape(heads, -1, head)),
+        pool_spec=pl.BlockSpec((None, page_count * page, head), lambda h, s, i: (h, 0, 0)),
+        scratch=[],
     )
 
 
-def _tpu_kernel(window: Any, counts: Any, table: Any, keys: Any, values: Any, *rest: Any) -> None:
-    """Copies the next block's pages into one buffer while it works on the other."""
-    *rest_of_attend, key_buffers, value_buffers, arrived = rest
-    head, blocks, page = pl.program_id(0), counts[pl.program_id(1)], keys.shape[2]
-    per_block = key_buffers.shape[1] // page
+def _tpu_reader(cache: tuple[jax.Array, jax.Array], pages: jax.Array) -> _Reader:
+    """A TPU leaves the pool in its main memory, and copies whole pages into buffers."""
+    key_pool, _ = cache
+    _, _, page, head = key_pool.shape
+    table = pages[:, None]
+    buffers = pltpu.VMEM((2, _PAGES_PER_BLOCK["tpu"] * page, head), key_pool.dtype)
+    return _Reader(
+        kernel=_tpu_kernel,
+        table=table,
+        table_spec=_slot_spec(table, memory_space=pltpu.SMEM),
+        pools=cache,
+        pool_spec=pl.BlockSpec(memory_space=pl.ANY),
+        scratch=[buffers, buffers, pltpu.SemaphoreType.DMA((2,))],
+    )
 
-    def each_copy(n: Any, action: str) -> None:
+
+def _gpu_kernel(
+    window: int | None,
+    block_counts: Ref,
+    table: Ref,
+    keys: Ref,
+    values: Ref,
+    q: Ref,
+    positions: Ref,
+    held: Ref,
+    out: Ref,
+) -> None:
+    def fetch(n: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return keys[table[n], :], values[table[n], :]
+
+    blocks = block_counts[pl.program_id(1)]
+    out[...] = _attend(window, blocks, fetch, q, positions, held)
+
+
+def _tpu_kernel(
+    window: int | None,
+    block_counts: Ref,
+    table: Ref,
+    keys: Ref,
+    values: Ref,
+    q: Ref,
+    positions: Ref,
+    held: Ref,
+    out: Ref,
+    key_buffers: Ref,
+    value_buffers: Ref,
+    arrived: Ref,
+) -> None:
+    """Copies the next block's pages into one buffer while it works on the other."""
+    head = pl.program_id(0)
+    blocks = block_counts[pl.program_id(1)]
+    page = keys.shape[2]
+    pages_per_block = key_buffers.shape[1] // page
+
+    def for_each_copy(n: Any, act: Callable[[Any], None]) -> None:
         side = jax.lax.rem(n, 2)
 
         def one_page(i: jax.Array, _: None) -> None:
             place = pl.ds(pl.multiple_of(i * page, page), page)
             for pool, buffers in ((keys, key_buffers), (values, value_buffers)):
-                source = pool.at[head, table[0, n * per_block + i]]
-                copy = pltpu.make_async_copy(source, buffers.at[side, place], arrived.at[side])
-                getattr(copy, action)()
+                source = pool.at[head, table[0, n * pages_per_block + i]]
+                act(pltpu.make_async_copy(source, buffers.at[side, place], arrived.at[side]))
 
-        jax.lax.fori_loop(0, per_block, one_page, None)
+        jax.lax.fori_loop(0, pages_per_block, one_page, None)
+
+    def start_copying(n: Any) -> None:
+        for_each_copy(n, lambda copy: copy.start())
 
     def fetch(n: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pl.when(n + 1 < blocks)(functools.partial(each_copy, n + 1, "start"))
-        each_copy(n, "wait")
+        pl.when(n + 1 < blocks)(functools.partial(start_copying, n + 1))
+        for_each_copy(n, lambda copy: copy.wait())
         return key_buffers[jax.lax.rem(n, 2)], value_buffers[jax.lax.rem(n, 2)]
 
-    pl.when(blocks > 0)(functools.partial(each_copy, 0, "start"))
-    _attend(window, blocks, fetch, *rest_of_attend)
+    pl.when(blocks > 0)(functools.partial(start_copying, 0))
+    out[...] = _attend(window, blocks, fetch, q, positions, held)
+
+
+def _attend(
+    window: int | None, blocks: jax.Array, fetch: Callable, q: Ref, positions: Ref, held: Ref
+) -> jax.Array:
+    """The cell's output, over the blocks of keys and values that `fetch` gives by number."""
+    queries = q[...]
+    query_positions = positions[...]
+    dtype = q.dtype.name
+
+    def add_block(n: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
+        keys, values = fetch(n)
+        is_seen = sees(query_positions, held[n], window)
+        scores = jnp.where(is_seen, contract("qe,ke->qk", queries, keys, dtype), HIDDEN)
+        return running.add(scores, values, dtype)
+
+    return jax.lax.fori_loop(0, blocks, add_block, RunningSoftmax.start(queries)).output()

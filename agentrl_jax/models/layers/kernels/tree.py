@@ -6,13 +6,14 @@ memory, which is enough for 32,768 tokens in bfloat16.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from agentrl_jax.models.layers.kernels.launch import launch, pad_to, scalars
+from agentrl_jax.models.layers.kernels.launch import Ref, launch, pad_to, scalars
 from agentrl_jax.models.layers.matmul import contract
 from agentrl_jax.models.layers.softmax import HIDDEN, RunningSoftmax
 from agentrl_jax.models.layers.tree_mask import TreeMask
@@ -21,161 +22,260 @@ from agentrl_jax.parallel.hardware import Chip
 _BLOCK = {"tpu": 256, "gpu": 64}
 
 
-def tree_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask, *, dtype: str, chip: Chip
-) -> jax.Array:
-    """See `models.layers.tree_attention`."""
-    length, head, block = len(q), q.shape[-1], _BLOCK[str(chip.kernels)]
-    if chip.kernels == "gpu" and dtype == "float32":
-        block //= 2  # To fit shared memory.
-    padded, wide = length + -length % block, chip.head_size(head)
+class VisibleBlocks(NamedTuple):
+    """The pairs of blocks that a mask leaves.
 
-    def blocked(x: jax.Array) -> jax.Array:
-        x = pad_to(pad_to(x.reshape(length, -1, head), 0, padded), -1, wide)
-        return x.swapaxes(0, 1).reshape(-1, padded // block, block, wide)
-
-    out = _attention(dtype, chip, blocked(q), blocked(k), blocked(v), mask.blocked(block))
-    return out.reshape(-1, padded, wide).swapaxes(0, 1)[:length, :, :head].reshape(q.shape)
-
-
-def visible_blocks(mask: TreeMask) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The pairs of blocks that a blocked mask leaves.
-
-    Returns:
+    Attributes:
       order: [blocks²]; row i starts with the key blocks that query block i sees.
       counts: [blocks] how many those are.
       reach: [blocks]; key block j is seen by no query block from reach[j] on.
     """
-    visible = jax.vmap(mask.visible_blocks)(index := jnp.arange(len(mask.ends)))
+
+    order: jax.Array
+    counts: jax.Array
+    reach: jax.Array
+
+
+class _Input(NamedTuple):
+    """An array, or a mask of arrays, and the part of it that a cell sees."""
+
+    array: Any
+    spec: Any
+
+
+def tree_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask, *, dtype: str, chip: Chip
+) -> jax.Array:
+    """Attention of [L, K, G, E] scaled queries over [L, K, E] keys and values, under `mask`."""
+    length = len(q)
+    head = q.shape[-1]
+    block = _BLOCK[str(chip.kernels)]
+    if chip.kernels == "gpu" and dtype == "float32":
+        block //= 2  # To fit shared memory.
+    padded_length = length + -length % block
+    padded_head = chip.head_size(head)
+
+    def blocked(x: jax.Array) -> jax.Array:
+        x = pad_to(x.reshape(length, -1, head), 0, padded_length)
+        x = pad_to(x, -1, padded_head)
+        return x.swapaxes(0, 1).reshape(-1, padded_length // block, block, padded_head)
+
+    out = _attention(dtype, chip, blocked(q), blocked(k), blocked(v), mask.blocked(block))
+    out = out.reshape(-1, padded_length, padded_head).swapaxes(0, 1)
+    return out[:length, :, :head].reshape(q.shape)
+
+
+def visible_blocks(mask: TreeMask) -> VisibleBlocks:
+    """Which blocks the kernels must visit, for a mask that is already blocked."""
+    index = jnp.arange(len(mask.ends))
+    visible = jax.vmap(mask.visible_blocks)(index)
     reach = jnp.where(visible, index[:, None] + 1, 0).max(axis=0)
-    return jnp.argsort(~visible, axis=1).ravel(), visible.sum(axis=1), reach
-
-
-def _scores(rows: Any, columns: Any, mask: TreeMask, i: Any, j: Any, query_axis: int) -> jax.Array:
-    """Masked scores of query block i and key block j, with the queries along `query_axis`.
-
-    The mask's parts are those of the cell's own block, as columns, or of all blocks, as rows.
-    """
-    scores = contract("ae,be->ab", rows, columns, rows.dtype.name)
-    query = i * len(rows) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, query_axis)
-    key = j * len(rows) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1 - query_axis)
-    of_queries, of_keys = (i, ...) if query_axis else (..., j)
-    seen = (key <= query) & (query < mask.ends[of_keys])
-    if mask.positions is not None:
-        seen &= mask.positions[of_queries] < mask.horizons[of_keys]
-    return jnp.where(seen, scores, HIDDEN)
-
-
-def _output_kernel(order: Any, counts: Any, mask: Any, q: Any, k: Any, v: Any, *out: Any) -> None:
-    i, queries = pl.program_id(1), q[...]
-
-    def add(n: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
-        j = order[i * k.shape[0] + n]
-        return running.add(_scores(queries, k[j], mask, i, j, 0), v[j], queries.dtype.name)
-
-    running = jax.lax.fori_loop(0, counts[i], add, RunningSoftmax.start(queries))
-    out[0][...], out[1][...] = running.output(), running.top + jnp.log(running.total)
-
-
-def _query_kernel(order: Any, counts: Any, mask: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
-    i, queries, dtype = pl.program_id(1), q[...], q.dtype.name
-    d_out, log_total, mean = (ref[...] for ref in rest[:3])
-
-    def add(n: jax.Array, d_q: jax.Array) -> jax.Array:
-        j = order[i * k.shape[0] + n]
-        probs = jnp.exp(_scores(queries, k[j], mask, i, j, 0) - log_total)
-        d_scores = probs * (contract("qe,ke->qk", d_out, v[j], dtype) - mean)
-        return d_q + contract("qk,ke->qe", d_scores, k[j], dtype)
-
-    rest[3][...] = jax.lax.fori_loop(0, counts[i], add, jnp.zeros(q.shape))
-
-
-def _key_kernel(reach: Any, mask: Any, q: Any, k: Any, v: Any, *rest: Any) -> None:
-    j, keys, values, dtype = pl.program_id(1), k[...], v[...], k.dtype.name
-    d_out, log_total, mean, d_k, d_v = rest
-
-    def add(i: jax.Array, sums: tuple) -> tuple:
-        probs = jnp.exp(_scores(keys, q[i], mask, i, j, 1) - log_total[i])
-        d_scores = probs * (contract("ke,qe->kq", values, d_out[i], dtype) - mean[i])
-        return (
-            sums[0] + contract("kq,qe->ke", d_scores, q[i], dtype),
-            sums[1] + contract("kq,qe->ke", probs, d_out[i], dtype),
-        )
-
-    d_k[...], d_v[...] = jax.lax.fori_loop(j, reach[j], add, (jnp.zeros(k.shape),) * 2)
-
-
-def _block(x: Any, group: int = 1) -> pl.BlockSpec:
-    """The cell's own block. `group` query heads share each head of `x`."""
-    return pl.BlockSpec((None, None, *x.shape[2:]), lambda h, i: (jax.lax.div(h, group), i, 0, 0))
-
-
-def _head(x: Any, group: int = 1) -> pl.BlockSpec:
-    """All blocks of the cell's head."""
-    return pl.BlockSpec((None, *x.shape[1:]), lambda h, i: (jax.lax.div(h, group), 0, 0, 0))
-
-
-def _run(kernel: Any, chip: Chip, q: jax.Array, inputs: list[tuple], widths: list[int]) -> Any:
-    """`inputs` pairs arrays with their specs. Each output is [heads, blocks, block, width]."""
-    arrays, specs = zip(*inputs, strict=True)
-    shapes = [jax.ShapeDtypeStruct((*q.shape[:3], width), jnp.float32) for width in widths]
-    return launch(
-        kernel,
-        chip,
-        held_bytes=2 * q.size // len(q) * q.dtype.itemsize,
-        grid=q.shape[:2],
-        in_specs=specs,
-        out_specs=[_block(shape) for shape in shapes],
-        out_shape=shapes,
-    )(*arrays)
-
-
-def _mask_input(mask: TreeMask, heads: int, *, by_query: bool) -> tuple[TreeMask, TreeMask]:
-    def laid_out(x: jax.Array | None, is_own: bool) -> tuple:
-        if x is None:
-            return None, None
-        x = x[None, :, :, None] if is_own else x[None, :, None, :]
-        return x, (_block if is_own else _head)(x, heads)
-
-    arrays, specs = zip(*map(laid_out, mask, (not by_query, by_query, not by_query)), strict=True)
-    return TreeMask(*arrays), TreeMask(*specs)
-
-
-def _by_query(chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask) -> list[tuple]:
-    """The first inputs of the kernels whose cells are blocks of queries."""
-    group, steering = len(q) // len(k), [(x, scalars(chip)) for x in visible_blocks(mask)[:2]]
-    shared = [(x, _head(x, group)) for x in (k, v)]
-    return [*steering, _mask_input(mask, len(q), by_query=True), (q, _block(q)), *shared]
+    order = jnp.argsort(~visible, axis=1).ravel()
+    return VisibleBlocks(order=order, counts=visible.sum(axis=1), reach=reach)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attention(
     dtype: str, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask
 ) -> jax.Array:
-    return _forward(dtype, chip, q, k, v, mask)[0]
+    out, _ = _forward(dtype, chip, q, k, v, mask)
+    return out
 
 
 def _forward(
     dtype: str, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask
 ) -> tuple[jax.Array, tuple]:
-    q, k, v = (x.astype(dtype) for x in (q, k, v))
-    out, log_total = _run(_output_kernel, chip, q, _by_query(chip, q, k, v, mask), [q.shape[-1], 1])
+    q = q.astype(dtype)
+    k = k.astype(dtype)
+    v = v.astype(dtype)
+    inputs = _inputs_by_query(chip, q, k, v, mask)
+    out, log_total = _run(_output_kernel, chip, q, inputs, widths=[q.shape[-1], 1])
     return out, (q, k, v, mask, out, log_total[..., 0])
 
 
 def _backward(dtype: str, chip: Chip, saved: tuple, d_out: jax.Array) -> tuple:
     q, k, v, mask, out, log_total = saved
-    per_query, d_out = (log_total, jnp.sum(d_out * out, axis=-1)), d_out.astype(dtype)
-    group, width = len(q) // len(k), q.shape[-1]
+    mean = jnp.sum(d_out * out, axis=-1)  # Per query, of the gradients of its probabilities.
+    d_out = d_out.astype(dtype)
+    group = len(q) // len(k)
+    width = q.shape[-1]
 
-    own = [(x, _block(x)) for x in (d_out, *(x[..., None] for x in per_query))]
-    (d_q,) = _run(_query_kernel, chip, q, _by_query(chip, q, k, v, mask) + own, [width])
+    per_query = [_one_block(d_out), _one_block(log_total[..., None]), _one_block(mean[..., None])]
+    inputs = _inputs_by_query(chip, q, k, v, mask) + per_query
+    (d_q,) = _run(_query_kernel, chip, q, inputs, widths=[width])
 
-    inputs = [(visible_blocks(mask)[2], scalars(chip)), _mask_input(mask, len(q), by_query=False)]
-    inputs += [(q, _head(q)), (k, _block(k, group)), (v, _block(v, group))]
-    inputs += [(x, _head(x)) for x in (d_out, *(x[..., None, :] for x in per_query))]
-    d_kv = _run(_key_kernel, chip, q, inputs, [width, width])
-    return d_q, *(x.reshape(len(k), group, *k.shape[1:]).sum(axis=1) for x in d_kv), None
+    inputs = [
+        _Input(visible_blocks(mask).reach, scalars(chip)),
+        _mask_input(mask, len(q), by_query=False),
+        _all_blocks(q),
+        _one_block(k, group),
+        _one_block(v, group),
+        _all_blocks(d_out),
+        _all_blocks(log_total[..., None, :]),
+        _all_blocks(mean[..., None, :]),
+    ]
+    d_k, d_v = _run(_key_kernel, chip, q, inputs, widths=[width, width])
+
+    def summed_over_group(x: jax.Array) -> jax.Array:
+        return x.reshape(len(k), group, *k.shape[1:]).sum(axis=1)
+
+    return d_q, summed_over_group(d_k), summed_over_group(d_v), None
 
 
 _attention.defvjp(_forward, _backward)
+
+
+def _output_kernel(
+    order: Ref, counts: Ref, mask: TreeMask, q: Ref, k: Ref, v: Ref, out: Ref, log_total: Ref
+) -> None:
+    i = pl.program_id(1)
+    queries = q[...]
+
+    def add_block(n: jax.Array, running: RunningSoftmax) -> RunningSoftmax:
+        j = order[i * k.shape[0] + n]
+        scores = _scores(queries, k[j], mask, i, j, by_query=True)
+        return running.add(scores, v[j], queries.dtype.name)
+
+    running = jax.lax.fori_loop(0, counts[i], add_block, RunningSoftmax.start(queries))
+    out[...], log_total[...] = running.output(), running.log_total()
+
+
+def _query_kernel(
+    order: Ref,
+    counts: Ref,
+    mask: TreeMask,
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    d_out_ref: Ref,
+    log_total_ref: Ref,
+    mean_ref: Ref,
+    d_q: Ref,
+) -> None:
+    i = pl.program_id(1)
+    queries = q[...]
+    d_out = d_out_ref[...]
+    log_total = log_total_ref[...]
+    mean = mean_ref[...]
+    dtype = q.dtype.name
+
+    def add_block(n: jax.Array, total: jax.Array) -> jax.Array:
+        j = order[i * k.shape[0] + n]
+        probs = jnp.exp(_scores(queries, k[j], mask, i, j, by_query=True) - log_total)
+        d_scores = probs * (contract("qe,ke->qk", d_out, v[j], dtype) - mean)
+        return total + contract("qk,ke->qe", d_scores, k[j], dtype)
+
+    d_q[...] = jax.lax.fori_loop(0, counts[i], add_block, jnp.zeros(q.shape))
+
+
+def _key_kernel(
+    reach: Ref,
+    mask: TreeMask,
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    d_out: Ref,
+    log_total: Ref,
+    mean: Ref,
+    d_k: Ref,
+    d_v: Ref,
+) -> None:
+    j = pl.program_id(1)
+    keys = k[...]
+    values = v[...]
+    dtype = k.dtype.name
+
+    def add_block(i: jax.Array, totals: tuple) -> tuple:
+        d_keys, d_values = totals
+        probs = jnp.exp(_scores(keys, q[i], mask, i, j, by_query=False) - log_total[i])
+        d_scores = probs * (contract("ke,qe->kq", values, d_out[i], dtype) - mean[i])
+        d_keys += contract("kq,qe->ke", d_scores, q[i], dtype)
+        d_values += contract("kq,qe->ke", probs, d_out[i], dtype)
+        return d_keys, d_values
+
+    end = reach[j]
+    zeros = jnp.zeros(k.shape)
+    d_k[...], d_v[...] = jax.lax.fori_loop(j, end, add_block, (zeros, zeros))
+
+
+def _scores(
+    rows: jax.Array, columns: jax.Array, mask: TreeMask, i: Any, j: Any, *, by_query: bool
+) -> jax.Array:
+    """Masked scores of query block i and key block j. The rows are those of the cell's block."""
+    scores = contract("ae,be->ab", rows, columns, rows.dtype.name)
+    query_axis, key_axis = (0, 1) if by_query else (1, 0)
+    query = i * len(rows) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, query_axis)
+    key = j * len(rows) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, key_axis)
+    # The mask holds just one block for the cell's side, and all blocks for the other.
+    of_queries = ... if by_query else i
+    of_keys = j if by_query else ...
+    is_seen = (key <= query) & (query < mask.ends[of_keys])
+    if mask.positions is not None:
+        is_seen &= mask.positions[of_queries] < mask.horizons[of_keys]
+    return jnp.where(is_seen, scores, HIDDEN)
+
+
+def _run(
+    kernel: Callable, chip: Chip, q: jax.Array, inputs: list[_Input], *, widths: list[int]
+) -> Any:
+    """Runs a cell per head and block of `q`. Each output is [heads, blocks, block, width]."""
+    heads, blocks, block, _ = q.shape
+    shapes = [jax.ShapeDtypeStruct((heads, blocks, block, width), jnp.float32) for width in widths]
+    bytes_per_head = q.size // heads * q.dtype.itemsize
+    call = launch(
+        kernel,
+        chip,
+        held_bytes=2 * bytes_per_head,
+        grid=(heads, blocks),
+        in_specs=[item.spec for item in inputs],
+        out_specs=[_one_block(shape).spec for shape in shapes],
+        out_shape=shapes,
+    )
+    return call(*[item.array for item in inputs])
+
+
+def _inputs_by_query(
+    chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, mask: TreeMask
+) -> list[_Input]:
+    """The first inputs of the kernels whose cells are blocks of queries."""
+    group = len(q) // len(k)
+    visible = visible_blocks(mask)
+    return [
+        _Input(visible.order, scalars(chip)),
+        _Input(visible.counts, scalars(chip)),
+        _mask_input(mask, len(q), by_query=True),
+        _one_block(q),
+        _all_blocks(k, group),
+        _all_blocks(v, group),
+    ]
+
+
+def _mask_input(mask: TreeMask, heads: int, *, by_query: bool) -> _Input:
+    """The mask's parts: for the cell's side its block as a column, for the other all as rows."""
+
+    def laid_out(x: jax.Array | None, *, is_cell_side: bool) -> _Input:
+        if x is None:
+            return _Input(None, None)
+        if is_cell_side:
+            return _one_block(x[None, :, :, None], heads)
+        return _all_blocks(x[None, :, None, :], heads)
+
+    ends = laid_out(mask.ends, is_cell_side=not by_query)
+    positions = laid_out(mask.positions, is_cell_side=by_query)
+    horizons = laid_out(mask.horizons, is_cell_side=not by_query)
+    return _Input(
+        array=TreeMask(ends.array, positions.array, horizons.array),
+        spec=TreeMask(ends.spec, positions.spec, horizons.spec),
+    )
+
+
+def _one_block(x: Any, group: int = 1) -> _Input:
+    """A cell sees its block of its head. `group` query heads share each head of `x`."""
+    shape = (None, None, *x.shape[2:])
+    return _Input(x, pl.BlockSpec(shape, lambda h, i: (jax.lax.div(h, group), i, 0, 0)))
+
+
+def _all_blocks(x: Any, group: int = 1) -> _Input:
+    """A cell sees all blocks of its head. `group` query heads share each head of `x`."""
+    shape = (None, *x.shape[1:])
+    return _Input(x, pl.BlockSpec(shape, lambda h, i: (jax.lax.div(h, group), 0, 0, 0)))
