@@ -7,20 +7,29 @@ import threading
 import time
 from pathlib import Path
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+# From glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+_ARENA_MAX = -8
+
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 def host_memory() -> int:
     """Bytes in the machine, or the container's limit if that is less."""
-    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
-    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    for path in map(Path, _CONTAINER_LIMITS):
+        limit = path.read_text().strip() if path.exists() else ""
+        if limit.isdecimal():
+            memory = min(memory, int(limit))
+    return memory
 
 
 def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    """The memory that this process now takes."""
+    _, resident_pages, *_ = Path("/proc/self/statm").read_text().split()
+    return int(resident_pages) * mmap.PAGESIZE
 
 
 def keep_freed_memory(up_to: int) -> None:
@@ -31,12 +40,14 @@ def keep_freed_memory(up_to: int) -> None:
     sizes fragment a heap that only grows, so past `up_to` its free pages are given back.
     """
     libc = ctypes.CDLL(None)
-    for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_ARENA_MAX, 1)):
-        libc.mallopt(setting, value)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    libc.mallopt(_ARENA_MAX, 1)
     # Grow the heap once, to mark it. Untouched, it takes no memory.
     size = host_memory() * 3 // 4
     libc.malloc.restype = ctypes.c_void_p
-    if heap := libc.malloc(ctypes.c_size_t(size)):
+    heap = libc.malloc(ctypes.c_size_t(size))
+    if heap:
         start = ctypes.c_void_p(heap - heap % mmap.PAGESIZE)
         libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(heap))

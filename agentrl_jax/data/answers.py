@@ -25,24 +25,31 @@ def accepted_answers(value: Any) -> Iterator[str]:
         for item in value:
             yield from accepted_answers(item)
     elif isinstance(value, float):
-        if not math.isnan(value):  # A column of years with one gap is saved as floats.
-            yield str(int(value) if value.is_integer() else _shortest(value))
+        if not math.isnan(value):
+            yield _float_as_text(value)
     elif value is not None:
-        yield from filter(None, map(str.strip, _in_text(str(value).strip())))
+        for answer in _in_text(str(value).strip()):
+            if answer.strip():
+                yield answer.strip()
 
 
-def _shortest(value: float) -> float | np.float32:
-    """A float32 of 0.1 arrives as 0.10000000149011612."""
-    return np.float32(value) if abs(value) < 1e38 and float(np.float32(value)) == value else value
+def _float_as_text(value: float) -> str:
+    if value.is_integer():  # A column of years with one gap is saved as floats.
+        return str(int(value))
+    if abs(value) < 1e38 and float(np.float32(value)) == value:
+        return str(np.float32(value))  # A float32 of 0.1 arrives as 0.10000000149011612.
+    return str(value)
 
 
 def _in_text(text: str) -> list[str]:
     if _LIST_IN_A_CELL.fullmatch(text):  # As JSON, Python or NumPy write it.
         return [_unquoted(item) for item in re.findall(_QUOTED, text)]
-    if exported := _OBJECT_IN_A_CELL.search(text):
-        return _in_text(exported[1])
-    if final := _WORKED_SOLUTION.search(text):
-        return [final[1].replace(",", "")]
+    exported_object = _OBJECT_IN_A_CELL.search(text)
+    if exported_object:
+        return _in_text(exported_object[1])
+    final_answer = _WORKED_SOLUTION.search(text)
+    if final_answer:
+        return [final_answer[1].replace(",", "")]
     if re.fullmatch(r"-?\d+\.0", text):  # A whole number saved as a float, or a version.
         return [text.removesuffix(".0"), text]
     return text.split("<|answer_split|>")

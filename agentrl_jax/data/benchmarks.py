@@ -24,16 +24,17 @@ class Suite(NamedTuple):
 
 SUITES = {
     "multihop": Suite(
-        "hotpotqa",
-        {"hotpotqa": "dev", "2wikimultihopqa": "dev", "musique": "dev", "bamboogle": "test"},
+        training="hotpotqa",
+        tests={"hotpotqa": "dev", "2wikimultihopqa": "dev", "musique": "dev", "bamboogle": "test"},
     ),
-    "singlehop": Suite("nq", {"nq": "test", "triviaqa": "test", "popqa": "test"}),
+    "singlehop": Suite(training="nq", tests={"nq": "test", "triviaqa": "test", "popqa": "test"}),
 }
 
 
 def fetch(source: str, file: str) -> Path:
     """One file of a local folder, or of a data set on the hub."""
-    if (folder := Path(source).expanduser()).is_dir():
+    folder = Path(source).expanduser()
+    if folder.is_dir():
         return folder / file
     import huggingface_hub
 
@@ -42,53 +43,76 @@ def fetch(source: str, file: str) -> Path:
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"--source={source} is no folder, and for {file} the hub said: {reason}"
+            f"`source={source}` is no folder, and for {file} the hub said: {reason}"
         ) from error
 
 
 def prepare(
     suite: Suite, find: Callable[[str], Path], validation: int
 ) -> tuple[dict[str, list[Task]], dict[str, int]]:
-    """Training, validation and test tasks, which share no question; and what was dropped.
+    """Splits a suite into training, validation and test tasks, which share no question.
 
-    Validation questions are taken out of the training file, by their hashes.
+    Args:
+      suite: which benchmarks to read.
+      find: gives the path of a file such as "nq/test.jsonl".
+      validation: how many questions to take out of the training file. Their hashes choose them.
+
+    Returns:
+      The tasks of each split, and how many were dropped for each reason.
     """
-    test = [task for name, split in suite.tests.items() for task in _read(find, name, split)]
-    given, tested = [*_read(find, suite.training, "train")], set(map(question_key, test))
+    test: list[Task] = []
+    for benchmark, split in suite.tests.items():
+        test.extend(_read(find, benchmark, split))
+    tested = {question_key(task) for task in test}
+
+    given = list(_read(find, suite.training, "train"))
     answered = [task for task in given if task.answers]
     unseen = [task for task in answered if question_key(task) not in tested]
-    keys = sorted(
-        set(map(question_key, unseen)), key=lambda key: hashlib.sha256(key.encode()).digest()
-    )
+    keys = sorted({question_key(task) for task in unseen}, key=_hash)
     if validation >= len(keys):
-        raise UsageError(f"--validation={validation} leaves none of {len(keys)} to train on.")
-    held = set(keys[:validation])
-    splits = {
-        "train": [task for task in unseen if question_key(task) not in held],
-        "validation": [*{question_key(t): t for t in unseen if question_key(t) in held}.values()],
-        "test": test,
-    }
-    return splits, {
+        raise UsageError(f"`validation={validation}` leaves none of {len(keys)} to train on.")
+
+    held_keys = set(keys[:validation])
+    train = []
+    held_out = {}  # By key, so that no question is repeated.
+    for task in unseen:
+        key = question_key(task)
+        if key in held_keys:
+            held_out[key] = task
+        else:
+            train.append(task)
+    splits = {"train": train, "validation": list(held_out.values()), "test": test}
+    dropped = {
         "dropped_blank_answers": len(given) - len(answered),
         "dropped_test_questions": len(answered) - len(unseen),
-        "dropped_repeats": len(unseen) - len(splits["train"]) - validation,
+        "dropped_repeats": len(unseen) - len(train) - validation,
     }
+    return splits, dropped
 
 
 def as_line(task: Task) -> str:
+    """A task as a line of JSON, which `read_tasks` reads back."""
     row = {"question": task.question, "answers": task.answers, "data_source": task.source}
     return json.dumps(row | dict(task.columns)) + "\n"
 
 
-def _read(find: Callable[[str], Path], name: str, split: str) -> Iterator[Task]:
+def _hash(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _read(find: Callable[[str], Path], benchmark: str, split: str) -> Iterator[Task]:
     """As in the paper, each question ends in a question mark. Paragraphs are not kept."""
-    _log.info("Reading %s/%s.jsonl.", name, split)
-    path, count = find(f"{name}/{split}.jsonl"), 0
-    for count, record in enumerate(stream_records(path), 1):
+    _log.info("Reading %s/%s.jsonl.", benchmark, split)
+    path = find(f"{benchmark}/{split}.jsonl")
+    count = 0
+    for record in stream_records(path):
+        count += 1
         (task,) = parse_tasks([record], ColumnOptions())
         columns = {"id": task.columns.get("id", count)}
-        if titles := supporting_titles(task):
+        titles = supporting_titles(task)
+        if titles:
             columns["supporting_facts"] = {"title": titles}
-        yield Task(task.question.removesuffix("?") + "?", task.answers, name, columns)
-    if not count:
+        question = task.question.removesuffix("?") + "?"
+        yield Task(question=question, answers=task.answers, source=benchmark, columns=columns)
+    if count == 0:
         raise UsageError(f"{path} holds no records.")

@@ -28,12 +28,15 @@ def parse_documents(record: Record) -> list[Document]:
     """
     fields = record.fields
     for name in TEXT_COLUMNS:
-        if isinstance(text := fields.get(name), str):
-            title, newline, body = text.partition("\n")
-            if name == "contents" and newline:
-                return [Document(title.removeprefix('"').removesuffix('"'), body)]
-            return [Document(str(fields.get("title") or ""), text)]
-    if pages := own_paragraphs(fields):
+        text = fields.get(name)
+        if not isinstance(text, str):
+            continue
+        if name == "contents" and "\n" in text:
+            title, _, body = text.partition("\n")
+            return [Document(title.removeprefix('"').removesuffix('"'), body)]
+        return [Document(str(fields.get("title") or ""), text)]
+    pages = own_paragraphs(fields)
+    if pages:
         return pages
     if fields and all(_is_text_list(sentences) for sentences in fields.values()):
         return [Document(title, _joined(sentences)) for title, sentences in fields.items()]
@@ -42,9 +45,12 @@ def parse_documents(record: Record) -> list[Document]:
 
 def own_paragraphs(fields: Mapping[str, Any]) -> list[Document]:
     """The pages in a task's `context` or `paragraphs`. Other layouts of those are no pages."""
-    metadata = fields.get("metadata")  # FlashRAG keeps a benchmark's own columns there.
-    for holder in (fields, metadata if isinstance(metadata, dict) else {}):
-        if value := holder.get("context") or holder.get("paragraphs"):
+    holders = [fields]
+    if isinstance(fields.get("metadata"), dict):  # FlashRAG keeps a benchmark's columns there.
+        holders.append(fields["metadata"])
+    for holder in holders:
+        value = holder.get("context") or holder.get("paragraphs")
+        if value:
             return list(_paragraphs(value, str(holder.get("title") or "")))
     return []
 
@@ -53,8 +59,8 @@ def _paragraphs(value: Any, title: str) -> Iterator[Document]:
     match value:
         case str():
             yield Document(title, value)
-        case [str(own_title), list(sentences)] if _is_text_list(sentences):
-            yield Document(own_title, _joined(sentences))
+        case [str(page_title), list(sentences)] if _is_text_list(sentences):
+            yield Document(page_title, _joined(sentences))
         case list():
             for item in value:
                 yield from _paragraphs(item, title)

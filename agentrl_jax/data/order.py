@@ -21,7 +21,8 @@ def spread(tasks: Sequence[Task], limit: int | None) -> list[Task]:
     for task in tasks:
         by_source[task.source].append(task)
     rounds = itertools.zip_longest(*by_source.values())
-    return [task for turn in rounds for task in turn if task is not None][:limit]
+    in_turn = [task for one_of_each in rounds for task in one_of_each if task is not None]
+    return in_turn[:limit]
 
 
 def shuffled(items: Sequence[Item], seed: int) -> Callable[[int], Item]:
@@ -34,4 +35,8 @@ def shuffled(items: Sequence[Item], seed: int) -> Callable[[int], Item]:
     def order(epoch: int) -> np.ndarray:
         return np.random.default_rng([seed, epoch]).permutation(len(items))
 
-    return lambda position: items[order(position // len(items))[position % len(items)]]
+    def item_at(position: int) -> Item:
+        epoch, place = divmod(position, len(items))
+        return items[order(epoch)[place]]
+
+    return item_at

@@ -1,20 +1,21 @@
 """Reading files as records that know where they came from. The content tells the format."""
 
 import functools
-import gzip
 import json
 import os
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.data.files import opened
 from agentrl_jax.data.tables import column_key, table_rows
 from agentrl_jax.data.tfds import PREFIX, tfds_rows
 
 LARGEST_FILE = 2**30  # In bytes, unpacked. Files are read into memory.
 _LIST_KEYS = ("data", "rows", "records", "items", "examples", "questions", "documents")
+_PARQUET_MAGIC = b"PAR1"
+_SPREADSHEET_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # ZIP, and Excel's older format.
 Rows = list[tuple[str, Any]]  # Each with its place in the file.
 
 
@@ -22,12 +23,13 @@ class Columns(Mapping[str, Any]):
     """A record's values. A name matches whatever its case, and with `_` for a space."""
 
     def __init__(self, values: Mapping[str, Any]):
-        self._values, self._names = values, _by_key(tuple(values))
+        self._values = values
+        self._names_by_key = _by_key(tuple(values))
 
     def __getitem__(self, name: str) -> Any:
-        return self._values[
-            name if name in self._values else self._names.get(column_key(name), name)
-        ]
+        if name not in self._values:
+            name = self._names_by_key.get(column_key(name), name)
+        return self._values[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -60,13 +62,16 @@ def read_records(names: str, headers: Collection[str] = ()) -> Iterator[Record]:
       headers: column names by which a table's header is recognised.
     """
     files = split_names(names)
+    stems = [_stem(name) for name in files]
     for name in files:
         if name.startswith(PREFIX):
-            source, rows = name.removeprefix(PREFIX).rpartition("/")[0], tfds_rows(name)
+            source, _, _ = name.removeprefix(PREFIX).rpartition("/")
+            rows = tfds_rows(name)
         else:
             path = Path(name).expanduser()
-            source, rows = _stem(name), _file_rows(path, headers)
-            if [*map(_stem, files)].count(source) > 1:  # Such as nq/test.jsonl and tq/test.jsonl.
+            source = _stem(name)
+            rows = _file_rows(path, headers)
+            if stems.count(source) > 1:  # Such as nq/test.jsonl and tq/test.jsonl.
                 source = f"{path.resolve().parent.name}/{source}"
         if not rows:
             raise UsageError(f"{name} holds no records.")
@@ -76,8 +81,9 @@ def read_records(names: str, headers: Collection[str] = ()) -> Iterator[Record]:
 
 def split_names(names: str) -> list[str]:
     """The names between commas, unless all of it names one file or folder."""
-    is_one = os.path.exists(os.path.expanduser(names))
-    return [names] if is_one else [name.strip() for name in names.split(",")]
+    if os.path.exists(os.path.expanduser(names)):
+        return [names]
+    return [name.strip() for name in names.split(",")]
 
 
 def _stem(name: str) -> str:
@@ -99,9 +105,9 @@ def parse_json_line(line: str | bytes, place: str) -> Any:
 
 def _file_rows(path: Path, headers: Collection[str]) -> Rows:
     data = _read_bytes(path)
-    if data.startswith(b"PAR1"):
+    if data.startswith(_PARQUET_MAGIC):
         return _parquet_rows(data, path)
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if data.startswith(_SPREADSHEET_MAGICS):
         raise UsageError(f"{path} is a spreadsheet or an archive. Save it as CSV in UTF-8.")
     try:
         text = data.decode(json.detect_encoding(data))  # By the byte-order mark; else UTF-8.
@@ -110,22 +116,25 @@ def _file_rows(path: Path, headers: Collection[str]) -> Rows:
         raise UsageError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
     if not text.strip():
         return []
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if "json" in suffix or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"):
+    if _is_json(text, path):
         return _json_rows(text, path)
     return table_rows(text, str(path), headers)
+
+
+def _is_json(text: str, path: Path) -> bool:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".csv", ".tsv"):
+        return False
+    return "json" in suffix or text.lstrip().startswith(("[", "{"))
 
 
 def _read_bytes(path: Path) -> bytes:
     if not path.is_file():
         raise UsageError(f"There is no file at {str(path)!r}.")
     _check_size(path.stat().st_size, path)
-    try:
-        with path.open("rb") as file:
-            packed = file.peek(2).startswith(b"\x1f\x8b")
-            data = gzip.GzipFile(fileobj=file).read(LARGEST_FILE + 1) if packed else file.read()
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Cannot read {path}: {error}") from None
+    with opened(path) as content:
+        is_compressed = content.start is None
+        data = content.file.read(LARGEST_FILE + 1) if is_compressed else content.file.read()
     _check_size(len(data), path)
     return data
 
@@ -155,19 +164,24 @@ def _json_rows(text: str, path: Path) -> Rows:
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UsageError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
-        lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-        return [
-            (f"line {n}", parse_json_line(line, f"{path}, line {n}"))
-            for n, line in lines
-            if line.strip()
-        ]
+        return _json_lines_rows(text, path)
     return [(f"record {n}", row) for n, row in enumerate(_unwrapped(value), 1)]
+
+
+def _json_lines_rows(text: str, path: Path) -> Rows:
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            rows.append((f"line {number}", parse_json_line(line, f"{path}, line {number}")))
+    return rows
 
 
 def _unwrapped(value: Any) -> list[Any]:
     """The records of an array, of an object such as SQuAD's {"data": [...]}, or the one record."""
     if isinstance(value, dict) and "question" not in value:
         for key in _LIST_KEYS:
-            if isinstance(rows := value.get(key), list) and all(isinstance(r, dict) for r in rows):
+            rows = value.get(key)
+            if isinstance(rows, list) and all(isinstance(row, dict) for row in rows):
                 return rows
     return value if isinstance(value, list) else [value]

@@ -6,7 +6,7 @@ import io
 import logging
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentrl_jax.base.errors import UsageError
 
@@ -19,6 +19,20 @@ _MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _MARKDOWN = re.compile(r"```|:?-{3,}:?")  # A fence, or the rule under a header.
 
 
+class _Row(NamedTuple):
+    line: int  # The number of its first line.
+    cells: list[str]
+
+
+class _Fit(NamedTuple):
+    """How well a line and a delimiter make a header. Earlier fields matter more."""
+
+    known_names: int
+    has_question: bool
+    earliness: int
+    cells: int
+
+
 @functools.lru_cache(maxsize=256)
 def column_key(name: str) -> str:
     """The spelling in which column names are compared."""
@@ -26,18 +40,20 @@ def column_key(name: str) -> str:
 
 
 def table_rows(text: str, name: str, headers: Collection[str]) -> list[tuple[str, Any]]:
-    """The rows under the line that names most of `headers`. Blank rows are passed over."""
+    """The rows under a table's header, each with its place. Blank rows are passed over.
+
+    Args:
+      text: the whole file. Its delimiter is found.
+      name: the file's, for messages.
+      headers: column names. The line that has most of them is the header.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     lines = io.StringIO(text, newline=None).readlines()
     top, delimiter = _find_header(lines, name, {column_key(header) for header in headers})
     if any(line.strip(_DELIMITERS + " \n") for line in lines[:top]):
         _log.info("%s: the header is on line %d, and the lines above are not read.", name, top + 1)
-    (_, header), *body = _split(lines, top, delimiter, name)
-    keys = [column_key(cell) for cell in header]
-    if twice := next((key for key in keys if key and keys.count(key) > 1), None):
-        raise UsageError(f"{name}, line {top + 1}: two columns are called {twice!r}. Rename one.")
-    while not keys[-1]:
-        keys.pop()
+    header, *body = _split(lines, top, delimiter, name)
+    keys = _column_keys(header, name)
     rows = []
     for line, cells in body:
         place = f"{name}, line {line}"
@@ -46,50 +62,94 @@ def table_rows(text: str, name: str, headers: Collection[str]) -> list[tuple[str
                 f"{place}: {len(cells)} cells under {len(keys)} column names. "
                 f"Put a cell that holds {delimiter!r} in double quotes."
             )
-        is_header = [column_key(cell) for cell in cells[: len(keys)]] == keys
-        if not is_header and not all(map(_MARKDOWN.fullmatch, filter(None, cells))):
-            cells = [_with_point(cell, place) if delimiter == ";" else cell for cell in cells]
-            cells += [""] * (len(keys) - len(cells))
-            rows.append((f"line {line}", {k: v for k, v in zip(keys, cells, strict=False) if k}))
+        if not _holds_data(cells, keys):
+            continue
+        if delimiter == ";":
+            cells = [_with_point(cell, place) for cell in cells]
+        cells += [""] * (len(keys) - len(cells))
+        fields = {key: cell for key, cell in zip(keys, cells, strict=False) if key}
+        rows.append((f"line {line}", fields))
     return rows
 
 
 def _find_header(lines: Sequence[str], name: str, known: set[str]) -> tuple[int, str]:
-    def fit(choice: tuple[int, str]) -> tuple[int, ...]:
-        cells = [column_key(cell.strip().strip('"')) for cell in lines[choice[0]].split(choice[1])]
-        return len(known.intersection(cells)), "question" in cells, -choice[0], len(cells)
-
-    tops = range(min(len(lines), _LINES_ABOVE_HEADER + 1))
-    best = max(((top, delimiter) for top in tops for delimiter in _DELIMITERS), key=fit)
-    if not fit(best)[0]:
-        first = next(n for n, line in enumerate(lines) if line.strip())
+    """The index of the header's line, and the delimiter."""
+    fits = {}
+    for top, line in enumerate(lines[: _LINES_ABOVE_HEADER + 1]):
+        for delimiter in _DELIMITERS:
+            keys = [column_key(cell.strip().strip('"')) for cell in line.split(delimiter)]
+            fits[top, delimiter] = _Fit(
+                known_names=len(known.intersection(keys)),
+                has_question="question" in keys,
+                earliness=-top,
+                cells=len(keys),
+            )
+    best = max(fits, key=lambda choice: fits[choice])
+    if fits[best].known_names == 0:
+        first = next(index for index, line in enumerate(lines) if line.strip())
         raise UsageError(
             f"{name}, line {first + 1}: {lines[first].strip()[:80]!r} is no header that names "
-            "a `question` or `text` column. Add one, or pass --question_column."
+            'a "question" or "text" column. Add one, or pass `question_column`.'
         )
     return best
 
 
-def _split(lines: Sequence[str], top: int, delimiter: str, name: str) -> list[tuple[int, list]]:
-    """Each row's first line, and its cells."""
+def _column_keys(header: _Row, name: str) -> list[str]:
+    keys = [column_key(cell) for cell in header.cells]
+    for key in keys:
+        if key and keys.count(key) > 1:
+            raise UsageError(
+                f"{name}, line {header.line}: two columns are called {key!r}. Rename one."
+            )
+    while not keys[-1]:
+        keys.pop()
+    return keys
+
+
+def _holds_data(cells: list[str], keys: list[str]) -> bool:
+    """False for a blank row, the header repeated, and Markdown's decoration."""
+    if [column_key(cell) for cell in cells[: len(keys)]] == keys:
+        return False
+    return any(cell and not _MARKDOWN.fullmatch(cell) for cell in cells)
+
+
+def _split(lines: Sequence[str], top: int, delimiter: str, name: str) -> list[_Row]:
+    """The rows from the line with the index `top` on."""
+    try:
+        return _parse(lines, top, delimiter, name, has_quoting=True)
+    except UsageError:
+        if delimiter != "\t":
+            raise
     # Scripts write TSV without quoting, so there a quote may be just a character.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (delimiter == "\t")]:
-        options: Any = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": True}
-        reader, rows, line = csv.reader(lines[top:], strict=True, **options), [], top + 1
-        try:
-            for cells in reader:
-                if quoting == csv.QUOTE_NONE and any(
-                    c[:1] == '"' and c.count('"') % 2 for c in cells
-                ):
-                    raise csv.Error("a quote is left open")
-                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    raise csv.Error("a quote runs over several rows")
-                rows.append((line, [cell.strip() for cell in cells]))
-                line = top + reader.line_num + 1
-            return rows
-        except csv.Error as error:
-            problem = f"{name}, line {line}: {error}. Close each quote, and double those inside."
-    raise UsageError(problem)
+    return _parse(lines, top, delimiter, name, has_quoting=False)
+
+
+def _parse(
+    lines: Sequence[str], top: int, delimiter: str, name: str, *, has_quoting: bool
+) -> list[_Row]:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines[top:], delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
+    rows = []
+    line = top + 1
+    try:
+        for cells in reader:
+            if not has_quoting and any(map(_leaves_a_quote_open, cells)):
+                raise csv.Error("a quote is left open")
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("a quote runs over several rows")
+            rows.append(_Row(line=line, cells=[cell.strip() for cell in cells]))
+            line = top + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(
+            f"{name}, line {line}: {error}. Close each quote, and double those inside."
+        ) from None
+    return rows
+
+
+def _leaves_a_quote_open(cell: str) -> bool:
+    return cell.startswith('"') and cell.count('"') % 2 == 1
 
 
 def _with_point(cell: str, place: str) -> str:
@@ -99,4 +159,6 @@ def _with_point(cell: str, place: str) -> str:
             f"{place}: {cell} may be a whole number or a fraction. Write it as "
             f"{re.sub('[.,]', '', cell)} or as {cell.replace(',', '.')}0."
         )
-    return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    if _DECIMAL_COMMA.fullmatch(cell):
+        return cell.replace(".", "").replace(",", ".")
+    return cell

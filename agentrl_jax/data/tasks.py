@@ -13,8 +13,12 @@ from agentrl_jax.data.records import Columns, Record, read_records
 
 _QUESTIONS = ("question", "extra_info.question", "problem", "query", "prompt", "questions")
 _ANSWERS = (
-    *("answer", "answers", "golden_answers", "answer_aliases"),
-    *("reward_model.ground_truth", "ground_truth"),
+    "answer",
+    "answers",
+    "golden_answers",
+    "answer_aliases",
+    "reward_model.ground_truth",
+    "ground_truth",
 )
 _ABSENT = object()
 
@@ -38,9 +42,15 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class ColumnOptions(Options):
-    question_column: str | None = option(None, "Such as a.b for a nested one. Unset: found.")
-    answer_column: str | None = option(None, "Unset: found, if there is one.")
-    source_column: str | None = option(None, "Groups the scores. Unset: data_source, or the file.")
+    question_column: str | None = option(
+        None, "The column of the questions, such as a.b for a nested one. Unset, it is found."
+    )
+    answer_column: str | None = option(
+        None, "The column of the accepted answers. Unset, it is found if there is one."
+    )
+    source_column: str | None = option(
+        None, "The column that groups the scores. Unset, it is data_source, or else the file."
+    )
 
     @property
     def questions(self) -> Sequence[str]:
@@ -58,12 +68,14 @@ def read_tasks(names: str, columns: ColumnOptions | None = None) -> list[Task]:
 
 
 def parse_tasks(records: Iterable[Record], columns: ColumnOptions) -> list[Task]:
-    tasks, unseen = [], {columns.answer_column, columns.source_column} - {None}
+    """The tasks of records. An answer or source column that is named must be in at least one."""
+    tasks = []
+    unseen = {name for name in (columns.answer_column, columns.source_column) if name is not None}
     for record in records:
         try:
             for fields in _questions(record.fields):
                 tasks.append(_task(record._replace(fields=fields), columns))
-                unseen = {name for name in unseen if _find(fields, str(name)) is _ABSENT}
+                unseen = {name for name in unseen if _find(fields, name) is _ABSENT}
         except UsageError:
             raise
         except (AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:
@@ -75,22 +87,29 @@ def parse_tasks(records: Iterable[Record], columns: ColumnOptions) -> list[Task]
 
 
 def has_question(record: Record, columns: ColumnOptions) -> bool:
-    found = (_find(record.fields, name) for name in columns.questions)
-    return _is_article(record.fields) or any(value is not _ABSENT for value in found)
+    if _is_article(record.fields):
+        return True
+    return any(_find(record.fields, name) is not _ABSENT for name in columns.questions)
 
 
 def supporting_titles(task: Task) -> tuple[str, ...]:
     """The pages that answer a HotpotQA, 2Wiki or MuSiQue question; MuSiQue's by hop."""
+    fields = dict(task.columns)
     metadata = task.columns.get("metadata")
-    fields = {**task.columns, **(metadata if isinstance(metadata, dict) else {})}
-    if steps := fields.get("question_decomposition"):
+    if isinstance(metadata, dict):
+        fields.update(metadata)
+    hops = fields.get("question_decomposition")
+    facts = fields.get("supporting_facts")
+    if hops:
         title_of = {page["idx"]: page["title"] for page in fields.get("paragraphs") or ()}
-        titles = [title_of.get(step.get("paragraph_support_idx")) for step in steps]
-    elif isinstance(facts := fields.get("supporting_facts"), dict):
+        titles = [title_of.get(hop.get("paragraph_support_idx")) for hop in hops]
+    elif isinstance(facts, dict):
         titles = facts.get("title", [])
+    elif isinstance(facts, list):
+        titles = [fact[0] for fact in facts]
     else:
-        titles = [fact[0] for fact in facts] if isinstance(facts, list) else []
-    return tuple(dict.fromkeys(filter(None, titles)))
+        titles = []
+    return tuple(dict.fromkeys(title for title in titles if title))
 
 
 def overlap(training: Iterable[Task], evaluation: Iterable[Task]) -> list[Task]:
@@ -100,6 +119,7 @@ def overlap(training: Iterable[Task], evaluation: Iterable[Task]) -> list[Task]:
 
 
 def question_key(task: Task) -> str:
+    """The spelling in which questions are compared."""
     return " ".join(task.question.casefold().split()).rstrip("?？. ")
 
 
@@ -115,32 +135,45 @@ def _questions(fields: Columns) -> Iterator[Columns]:
         return
     for page in fields["paragraphs"]:
         shared = {"title": fields.get("title"), "context": page["context"]}
-        yield from (Columns(shared | question) for question in page["qas"])
+        for question in page["qas"]:
+            yield Columns(shared | question)
 
 
 def _task(record: Record, columns: ColumnOptions) -> Task:
-    def values(names: Sequence[str]) -> Iterator[Any]:
-        found = (_find(record.fields, name) for name in names)
-        return (value for value in found if value is not _ABSENT and value not in (None, ""))
-
-    question = next(values(columns.questions), None)
-    if isinstance(question, list):  # verl's `prompt`.
-        question = [None, *(m["content"] for m in question if m["role"] == "user")][-1]
+    questions = _filled(record.fields, columns.questions)
+    question = questions[0] if questions else None
+    if isinstance(question, list):  # verl's prompts are conversations.
+        from_user = [message["content"] for message in question if message["role"] == "user"]
+        question = from_user[-1] if from_user else None
     if not isinstance(question, str) or not question.strip():
         raise UsageError(
             f"{record.place}: no text in a {columns.questions[0]!r} column; "
-            f"{_listed(record.fields)}. Fill it in, or pass --question_column."
+            f"{_listed(record.fields)}. Fill it in, or pass `question_column`."
         )
-    answers = dict.fromkeys(map(_composed, accepted_answers(list(values(columns.answers)))))
-    source = next(values([columns.source_column or "data_source"]), record.source)
-    return Task(_composed(question.strip()), tuple(answers), str(source), record.fields)
+    answers = accepted_answers(_filled(record.fields, columns.answers))
+    sources = _filled(record.fields, [columns.source_column or "data_source"])
+    return Task(
+        question=_composed(question.strip()),
+        answers=tuple(dict.fromkeys(map(_composed, answers))),
+        source=str(sources[0]) if sources else record.source,
+        columns=record.fields,
+    )
+
+
+def _filled(fields: Columns, names: Sequence[str]) -> list[Any]:
+    """The values of those named columns that exist and are not empty."""
+    found = [_find(fields, name) for name in names]
+    return [value for value in found if value is not _ABSENT and value not in (None, "")]
 
 
 def _find(fields: Columns, name: str) -> Any:
-    if (value := fields.get(name, _ABSENT)) is not _ABSENT or "." not in name:
+    """A column's value, or `_ABSENT`. A dot in the name may lead into a nested object."""
+    value = fields.get(name, _ABSENT)
+    if value is not _ABSENT or "." not in name:
         return value
     outer, _, inner = name.partition(".")
-    return _find(Columns(value), inner) if isinstance(value := fields.get(outer), dict) else _ABSENT
+    nested = fields.get(outer)
+    return _find(Columns(nested), inner) if isinstance(nested, dict) else _ABSENT
 
 
 def _listed(fields: Columns) -> str:

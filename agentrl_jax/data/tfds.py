@@ -22,7 +22,8 @@ def tfds_rows(source: str) -> list[tuple[str, Any]]:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             builder = _prepared(name)
-            if (stored := builder.info.file_format.value) != _FORMAT:
+            stored = builder.info.file_format.value
+            if stored != _FORMAT:
                 raise ValueError(
                     f"{builder.data_dir} holds {stored} files. Prepare it as {_FORMAT}"
                 )

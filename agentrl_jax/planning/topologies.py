@@ -24,16 +24,24 @@ class Topology(NamedTuple):
 
 
 def parse_topology(name: str, memory_fraction: float | None) -> Topology:
+    """Reads a TPU slice such as "v5e:4x4", or a number of GPUs such as "h100:8".
+
+    Args:
+      name: the kind of chip, a colon, and the size.
+      memory_fraction: the share of a GPU's memory that JAX may take. None is JAX's default.
+    """
     kind, _, size = name.partition(":")
     dimensions = 3 if kind == "v5p" else 2
     if kind in _TPU_GIB and re.fullmatch("x".join([r"[1-9]\d?"] * dimensions), size):
         count = math.prod(map(int, size.split("x")))
-        return Topology(Chip("tpu", int(_TPU_GIB[kind] * GIB), "tpu"), count)
+        chip = Chip(platform="tpu", memory=int(_TPU_GIB[kind] * GIB), kernels="tpu")
+        return Topology(chip=chip, chips=count)
     if kind in _GPU_GIB and re.fullmatch(r"[1-9]\d{0,3}", size):
         memory = _GPU_GIB[kind] * GIB * (memory_fraction or _DEFAULT_GPU_FRACTION)
-        return Topology(Chip("gpu", int(memory), "gpu"), int(size))
+        chip = Chip(platform="gpu", memory=int(memory), kernels="gpu")
+        return Topology(chip=chip, chips=int(size))
     raise UsageError(
-        f"--topology={name}: write a TPU slice such as v5e:4x4, v6e:4x4 or v5p:2x2x2, "
+        f"`topology={name}`: write a TPU slice such as v5e:4x4, v6e:4x4 or v5p:2x2x2, "
         f"or a number of GPUs such as h100:8 ({', '.join(_GPU_GIB)})."
     )
 
@@ -55,4 +63,4 @@ def compile_only_tpus(name: str) -> list[Any]:
         return topologies.get_topology_desc(name, "tpu").devices
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
-        raise UsageError(f"--topology={name}: the TPU compiler said: {reason}") from error
+        raise UsageError(f"`topology={name}`: the TPU compiler said: {reason}") from error

@@ -23,7 +23,8 @@ _LEASE_SECONDS = 20.0
 
 def locate(name: str | os.PathLike) -> epath.Path:
     """An absolute path without "..", which TensorStore refuses. It creates nothing."""
-    scheme, separator, _ = (name := os.fspath(name)).partition("://")
+    name = os.fspath(name)
+    scheme, separator, _ = name.partition("://")
     if not separator:
         path = Path(name).expanduser().absolute()
         return epath.Path(os.path.realpath(path) if ".." in path.parts else path)
@@ -40,8 +41,9 @@ def locate(name: str | os.PathLike) -> epath.Path:
 
 def refuse_wildcards(folder: epath.Path) -> None:
     """etils and Orbax list a folder by a pattern, and would miss its files or find another's."""
-    if found := sorted(set("*?[") & set(os.fspath(folder))):
-        raise UsageError(f"{folder}: a run's path cannot hold {found[0]!r}. Rename the folder.")
+    for wildcard in "*?[":
+        if wildcard in os.fspath(folder):
+            raise UsageError(f"{folder}: a run's path cannot hold {wildcard!r}. Rename the folder.")
 
 
 def is_remote(path: os.PathLike) -> bool:
@@ -63,16 +65,24 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
 def append(path: epath.Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     if is_remote(path):  # An object cannot grow.
-        write_whole(path, (path.read_bytes() if path.exists() else b"") + data)
+        before = path.read_bytes() if path.exists() else b""
+        write_whole(path, before + data)
     else:
         with open(path, "ab") as file:
             file.write(data)
 
 
-def locked(folder: epath.Path, flag: str = "--run_dir") -> contextlib.AbstractContextManager[None]:
-    """Refuses a folder that a living process holds, and holds it otherwise."""
-    busy = UsageError(f"Another process is using {flag}={folder}. Stop it, or wait for it.")
-    return (_lease if is_remote(folder) else _file_lock)(folder / ".lock", busy)
+def locked(folder: epath.Path, setting: str = "run_dir") -> contextlib.AbstractContextManager[None]:
+    """Refuses a folder that a living process holds, and holds it otherwise.
+
+    Args:
+      folder: local or remote.
+      setting: the setting that named it, for the message.
+    """
+    busy = UsageError(f"Another process is using `{setting}={folder}`. Stop it, or wait for it.")
+    if is_remote(folder):
+        return _lease(folder / ".lock", busy)
+    return _file_lock(folder / ".lock", busy)
 
 
 @contextlib.contextmanager
@@ -93,23 +103,12 @@ def _file_lock(path: epath.Path, busy: UsageError) -> Iterator[None]:
 @contextlib.contextmanager
 def _lease(path: epath.Path, busy: UsageError) -> Iterator[None]:
     """The holder keeps changing a file. So one that stays the same has no holder."""
-
-    def read() -> str:
-        try:
-            return path.read_text()
-        except FileNotFoundError:
-            return ""
-
-    if seen := read():
-        _log.info("Waiting up to %g s, to see whether %s has a holder.", _LEASE_SECONDS, path)
-        deadline = time.monotonic() + _LEASE_SECONDS
-        while time.monotonic() < deadline and (now := read()):
-            if now != seen:
-                raise busy
-            time.sleep(1)
-    path.write_text(own := uuid.uuid4().hex)
+    if _is_being_renewed(path):
+        raise busy
+    claim = uuid.uuid4().hex
+    path.write_text(claim)
     time.sleep(2)  # Of two that start together, the later writer wins.
-    if read() != own:
+    if _read_lease(path) != claim:
         raise busy
     done = threading.Event()
 
@@ -120,10 +119,34 @@ def _lease(path: epath.Path, busy: UsageError) -> Iterator[None]:
             except Exception as error:  # The storage client's errors have no common class.
                 _log.warning("Could not renew %s: %s", path, error)
 
-    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
     try:
         yield
     finally:
         done.set()
         renewer.join()
         path.unlink(missing_ok=True)
+
+
+def _is_being_renewed(path: epath.Path) -> bool:
+    first = _read_lease(path)
+    if not first:
+        return False
+    _log.info("Waiting up to %g s, to see whether %s has a holder.", _LEASE_SECONDS, path)
+    deadline = time.monotonic() + _LEASE_SECONDS
+    while time.monotonic() < deadline:
+        current = _read_lease(path)
+        if not current:
+            return False
+        if current != first:
+            return True
+        time.sleep(1)
+    return False
+
+
+def _read_lease(path: epath.Path) -> str:
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return ""

@@ -18,7 +18,7 @@ class Design:
 
     Attributes:
       settings: those that belong to no arm, by part, and the report's `metric` and `baseline`.
-      arms: each one's flags, in the order of the tables.
+      arms: each one's settings, in the order of the tables.
       seeds: of the runs that are tested.
       tuning: per arm, the validation score of each learning rate, keyed by its `repr`.
     """
@@ -29,12 +29,17 @@ class Design:
     tuning: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
 
     def best_rate(self, arm: str) -> float | None:
-        """Of equally good rates, the lowest."""
-        scores = self.tuning.get(arm, {})
-        return float(max(sorted(scores, key=float), key=scores.__getitem__)) if scores else None
+        """The rate with the best score, or None if none was tried. Of equals, the lowest."""
+        scores = self.tuning.get(arm)
+        if not scores:
+            return None
+        best_score = max(scores.values())
+        return min(float(rate) for rate, score in scores.items() if score == best_score)
 
 
 class StudyFolder:
+    """Paths into one study. Constructing it touches no file."""
+
     def __init__(self, path: str | os.PathLike):
         self.path = locate(path)
         refuse_wildcards(self.path)
@@ -63,8 +68,12 @@ class StudyFolder:
     def has_saved(self, arm: str, pattern: str = "*") -> bool:
         """Whether one of the arm's runs has a checkpoint or scores."""
         runs = map(RunFolder, (self.path / arm).glob(pattern))
-        return any(r.saved_steps() or r.test.exists() or r.validation.exists() for r in runs)
+        return any(run.saved_steps() or _is_scored(run) for run in runs)
 
     def has_scores(self) -> bool:
-        runs = map(RunFolder, self.path.glob("*/*"))
-        return any(run.test.exists() or run.validation.exists() for run in runs)
+        """Whether any run has been tested or validated."""
+        return any(_is_scored(RunFolder(path)) for path in self.path.glob("*/*"))
+
+
+def _is_scored(run: RunFolder) -> bool:
+    return run.test.exists() or run.validation.exists()

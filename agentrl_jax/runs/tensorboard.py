@@ -36,19 +36,25 @@ class EventFile:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.proto.summary_pb2 import Summary
 
-        when = {"wall_time": time.time(), "step": record["step"]}
+        now = time.time()
+        step = record["step"]
         if not self._is_begun:
-            version = Event(wall_time=when["wall_time"], file_version="brain.Event:2")
-            restart = Event(session_log=SessionLog(status=SessionLog.START), **when)
+            version = Event(wall_time=now, file_version="brain.Event:2")
+            start = SessionLog(status=SessionLog.START)
+            restart = Event(wall_time=now, step=step, session_log=start)
             write_whole(self._path, _framed(version) + _framed(restart))
             self._is_begun = True
-        values = [Summary.Value(tag=x, simple_value=y) for x, y in scalars(record).items()]
-        append(self._path, _framed(Event(summary=Summary(value=values), **when)))
+        values = [Summary.Value(tag=name, simple_value=x) for name, x in scalars(record).items()]
+        event = Event(wall_time=now, step=step, summary=Summary(value=values))
+        append(self._path, _framed(event))
 
 
 def _framed(event: Any) -> bytes:
     """A TFRecord: the length and the data, each followed by its checksum."""
     from tensorboardX.record_writer import masked_crc32c
 
-    parts = struct.pack("<Q", len(data := event.SerializeToString())), data
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+    def with_checksum(part: bytes) -> bytes:
+        return part + struct.pack("<I", masked_crc32c(part))
+
+    data = event.SerializeToString()
+    return with_checksum(struct.pack("<Q", len(data))) + with_checksum(data)

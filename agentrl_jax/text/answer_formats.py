@@ -31,11 +31,17 @@ def _in_box(text: str) -> str | None:
         return None
     if "\\boxed " in text:
         return text.rpartition("\\boxed ")[2].partition("$")[0]
-    box, depth = text.rpartition("\\boxed")[2], 0
-    for i, character in enumerate(box if box.startswith("{") else ""):
-        depth += (character == "{") - (character == "}")
+    box = text.rpartition("\\boxed")[2]
+    if not box.startswith("{"):
+        return None
+    depth = 0
+    for index, character in enumerate(box):
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if depth == 0:
-            return box[1:i]
+            return box[1:index]
     return None
 
 
@@ -47,22 +53,24 @@ def _spoken(text: str) -> str:
 _THINK = "Reason inside <think> and </think>. "
 ANSWER_FORMATS = {
     "paper": AnswerFormat(
-        f"{_THINK}End with one short answer in a box, like this: "
+        guide=f"{_THINK}End with one short answer in a box, like this: "
         "<think>That settles it.</think><answer>\\boxed{short answer}</answer>",
-        "<answer>\\boxed{ANSWER}</answer>",
-        paper_answer,
+        frame="<answer>\\boxed{ANSWER}</answer>",
+        read=paper_answer,
     ),
     "answer_tag": AnswerFormat(
-        f"{_THINK}End with one short answer, like this: <answer>short answer</answer>",
-        "<answer>ANSWER</answer>",
-        lambda text: _in_tags(_spoken(text)),
+        guide=f"{_THINK}End with one short answer, like this: <answer>short answer</answer>",
+        frame="<answer>ANSWER</answer>",
+        read=lambda text: _in_tags(_spoken(text)),
     ),
     "boxed": AnswerFormat(
-        "End with one short answer in a box, like this: \\boxed{short answer}",
-        "\\boxed{ANSWER}",
-        lambda text: _in_box(_spoken(text)),
+        guide="End with one short answer in a box, like this: \\boxed{short answer}",
+        frame="\\boxed{ANSWER}",
+        read=lambda text: _in_box(_spoken(text)),
     ),
     "plain": AnswerFormat(
-        "Your last message is your answer.", "ANSWER", lambda text: _spoken(text) or None
+        guide="Your last message is your answer.",
+        frame="ANSWER",
+        read=lambda text: _spoken(text) or None,
     ),
 }

@@ -24,8 +24,8 @@ TEXT_FILES = (
     "vocab.json",
 )
 # Two of Unicode's noncharacters, which are reserved for a program's own use.
-_QUOTE, _REPLY = "\ufdd0", "\ufdd1"
-_NAMED = ("bos_token", "pad_token")
+_QUOTE = "\ufdd0"
+_REPLY = "\ufdd1"
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
@@ -46,7 +46,8 @@ class Chat:
         variables: Mapping[str, Any] | None = None,
     ):
         self.tokenizer = tokenizer
-        self._source, self._template = template, _compile(template)
+        self._source = template
+        self._template = _compile(template)
         self._variables = variables or {}
         self._special = special_pattern(tokenizer)
         closing = self._special.search(self._after_reply([]))
@@ -58,35 +59,27 @@ class Chat:
     @classmethod
     def load(cls, folder: Path) -> "Chat":
         """Reads a Hugging Face folder."""
-        tokenizer, config = load_tokenizer(folder), _read_json(folder / "tokenizer_config.json")
-        file = folder / "chat_template.jinja"
-        template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if not template:
-            raise UsageError(f"{folder} has no chat template: add a chat_template.jinja to it.")
-        variables = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in (_read_json(folder / "special_tokens_map.json") | config).items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        eos_ids: list[int] = []
-        for name in ("generation_config.json", "config.json"):
-            ids = _read_json(folder / name).get("eos_token_id")
-            eos_ids += [ids] if isinstance(ids, int) else ids or []
-        return cls(tokenizer, template, eos_ids, variables)
+        tokenizer = load_tokenizer(folder)
+        config = _read_json(folder / "tokenizer_config.json")
+        template = _read_template(folder, config)
+        variables = _token_spellings(_read_json(folder / "special_tokens_map.json") | config)
+        return cls(tokenizer, template, _read_eos_ids(folder), variables)
 
     @property
     def token_ids(self) -> dict[str, Any]:
         """As a `config.json` names them."""
-        ids = {f"{n}_id": self.tokenizer.special.get(self._variables.get(n, "")) for n in _NAMED}
-        return ids | {"eos_token_id": [*self.eos_ids] if self.eos_ids[1:] else self.eos_ids[0]}
+        special = self.tokenizer.special
+        return {
+            "bos_token_id": special.get(self._variables.get("bos_token", "")),
+            "pad_token_id": special.get(self._variables.get("pad_token", "")),
+            "eos_token_id": list(self.eos_ids) if len(self.eos_ids) > 1 else self.eos_ids[0],
+        }
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> "Chat":
         """The same chat with more variables for its template, such as `enable_thinking`."""
         for name in arguments:
             if name in _OUR_VARIABLES or not re.search(rf"\b{re.escape(name)}\b", self._source):
-                raise UsageError(f"--chat_template_args: the model's template takes no {name!r}.")
+                raise UsageError(f"`chat_template_args`: the model's template takes no {name!r}.")
         return Chat(self.tokenizer, self._source, self.eos_ids, {**self._variables, **arguments})
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Mapping] = ()) -> list[int]:
@@ -105,7 +98,9 @@ class Chat:
           closed: whether the reply ended with an end token. If not, one is added.
         """
         ids = self._encode(self._after_reply(self._quoted(messages)))
-        return ids[ids.index(self.end_of_turn) + 1 :] if closed and self.end_of_turn in ids else ids
+        if closed and self.end_of_turn in ids:
+            return ids[ids.index(self.end_of_turn) + 1 :]
+        return ids
 
     def _after_reply(self, messages: Sequence[Message]) -> str:
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
@@ -125,11 +120,47 @@ class Chat:
             return self._special.sub(rf"{_QUOTE}\1{_QUOTE}", value.replace(_QUOTE, "\ufffd"))
         if isinstance(value, Mapping):
             return {name: self._quoted(item) for name, item in value.items()}
-        return [self._quoted(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self._quoted(item) for item in value]
+        return value
 
     def _encode(self, text: str) -> list[int]:
-        parts = enumerate(text.split(_QUOTE))
-        return [i for n, part in parts for i in self.tokenizer.encode(part, special=n % 2 == 0)]
+        ids = []
+        for index, part in enumerate(text.split(_QUOTE)):
+            is_quoted = index % 2 == 1
+            ids += self.tokenizer.encode(part, special=not is_quoted)
+        return ids
+
+
+def _read_template(folder: Path, config: Mapping[str, Any]) -> str:
+    file = folder / "chat_template.jinja"
+    template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
+    if isinstance(template, list):
+        by_name = {entry["name"]: entry["template"] for entry in template}
+        template = by_name.get("default")
+    if not template:
+        raise UsageError(f"{folder} has no chat template: add a chat_template.jinja to it.")
+    return template
+
+
+def _token_spellings(config: Mapping[str, Any]) -> dict[str, str]:
+    """Such as `bos_token`, which templates read as variables."""
+    spellings = {}
+    for name, token in config.items():
+        if name.endswith("_token") and isinstance(token, str | dict):
+            spellings[name] = token["content"] if isinstance(token, dict) else token
+    return spellings
+
+
+def _read_eos_ids(folder: Path) -> list[int]:
+    eos_ids = []
+    for name in ("generation_config.json", "config.json"):
+        ids = _read_json(folder / name).get("eos_token_id")
+        if isinstance(ids, int):
+            eos_ids.append(ids)
+        elif ids:
+            eos_ids.extend(ids)
+    return eos_ids
 
 
 @functools.lru_cache(maxsize=8)
@@ -140,10 +171,13 @@ def _compile(template: str) -> Any:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
+    def to_json(value: Any, *, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = lambda x, **kw: json.dumps(x, **{"ensure_ascii": False, **kw})
+    environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     # `generation` blocks only mark text, so they become blocks that always run.

@@ -30,27 +30,23 @@ class JsonProtocol:
 
     def __init__(self, chat: Chat, tools: Sequence[ToolSchema]):
         self._chat = chat
-        self._tools = [{"type": "function", "function": tool._asdict()} for tool in tools]
-        probe = {"type": "function", "function": ToolSchema(_PROBE, "", {})._asdict()}
+        self._tools = [_offered(tool) for tool in tools]
+        probe = _offered(ToolSchema(name=_PROBE, description="", parameters={}))
         self._native = _PROBE in chat.render([{"role": "user", "content": "?"}], tools=[probe])
         self._tagged = not self._native or _writes_tags(chat)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         if self._native or not self._tools:
             return self._chat.prompt(messages, self._tools)
-        listed = _STAND_IN.format(tools="\n".join(map(_dumps, self._tools)))
-        system = [message["content"] for message in messages[:1] if message["role"] == "system"]
-        first = {"role": "system", "content": "\n\n".join([*system, listed])}
-        return self._chat.prompt([first, *messages[len(system) :]])
+        system = _STAND_IN.format(tools="\n".join(map(_dumps, self._tools)))
+        if messages and messages[0]["role"] == "system":
+            system = messages[0]["content"] + "\n\n" + system
+            messages = messages[1:]
+        return self._chat.prompt([{"role": "system", "content": system}, *messages])
 
     def parse(self, text: str, *, closed: bool) -> list[ToolCall]:
         text = text.rpartition("</think>")[2]  # A call that is only considered is not made.
-        if self._tagged:
-            bodies = [block.partition("</tool_call>")[0] for block in text.split("<tool_call>")[1:]]
-        else:
-            text = re.sub(r"^<\|python_tag\|>|<\|\w+\|>$", "", text.strip())
-            is_call = re.match(r'\s*\{\s*"(name|type)"', text)
-            bodies = re.split(r'(?<=\})\s*[;\n]\s*(?=\{\s*"name")', text) if is_call else []
+        bodies = _tagged_calls(text) if self._tagged else _bare_calls(text)
         return [_read_call(body) for body in bodies]
 
     def write(self, call: ToolCall, before: str = "") -> str:
@@ -70,7 +66,26 @@ class JsonProtocol:
         return self._chat.follow_up([{"role": "user", "content": text}], closed=closed)
 
 
+def _offered(tool: ToolSchema) -> dict[str, Any]:
+    """As chat templates expect a tool."""
+    return {"type": "function", "function": tool._asdict()}
+
+
+def _tagged_calls(text: str) -> list[str]:
+    _, *blocks = text.split("<tool_call>")
+    return [block.partition("</tool_call>")[0] for block in blocks]
+
+
+def _bare_calls(text: str) -> list[str]:
+    """Llama 3's: the whole message is JSON objects, between semicolons or line breaks."""
+    text = re.sub(r"^<\|python_tag\|>|<\|\w+\|>$", "", text.strip())
+    if not re.match(r'\s*\{\s*"(name|type)"', text):
+        return []
+    return re.split(r'(?<=\})\s*[;\n]\s*(?=\{\s*"name")', text)
+
+
 def _writes_tags(chat: Chat) -> bool:
+    """Whether the template puts a call in tags. It raises if it has a form that we cannot read."""
     call = {"id": "000000000", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     text = chat.render([{"role": "user", "content": "?"}, reply])
@@ -78,9 +93,10 @@ def _writes_tags(chat: Chat) -> bool:
         return True
     if re.search(rf'\{{"name": "{_PROBE}", "parameters"', text):
         return False
+    start = max(text.index(_PROBE) - 30, 0)
     raise UsageError(
-        "--protocol=json reads the calls of Hermes, Qwen and Llama 3, and this model's template "
-        f"writes {text[max(text.index(_PROBE) - 30, 0) :][:80]!r}. Use --protocol=tags."
+        "`protocol=json` reads the calls of Hermes, Qwen and Llama 3, and this model's template "
+        f"writes {text[start : start + 80]!r}. Use `protocol=tags`."
     )
 
 
@@ -89,7 +105,8 @@ def _dumps(value: Any) -> str:
 
 
 def _read_call(body: str) -> ToolCall:
-    if (call := loads_or_none(body)) is None:
+    call = loads_or_none(body)
+    if call is None:
         return ToolCall("", {}, "the call is not valid JSON")
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return ToolCall("", {}, 'the call has no "name"')

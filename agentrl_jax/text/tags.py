@@ -11,6 +11,7 @@ from agentrl_jax.text.protocols import ToolCall, ToolSchema, loads_or_none
 PAPER_FRAME = " <result>\n{}\n</result>"
 SEARCH_R1_FRAME = "\n\n<information>{}</information>\n\n"
 _TAKEN = ("think", "answer", "result", "information")
+_PLAIN_KEYS = ("type", "description", "default")
 
 
 class TagProtocol:
@@ -23,7 +24,9 @@ class TagProtocol:
         for tool in tools:
             if tool.name in _TAKEN:
                 raise UsageError(f"<{tool.name}> has a meaning already. Rename that tool.")
-        self._chat, self._frame, self._tools = chat, frame, {tool.name: tool for tool in tools}
+        self._chat = chat
+        self._frame = frame
+        self._tools = {tool.name: tool for tool in tools}
         self.stop_strings = tuple(f"</{name}>" for name in self._tools)
         lead = "To use a tool, write its call and wait for the result. Your tools:"
         self.guide = "\n".join([lead, *map(_described, tools)]) if tools else ""
@@ -32,17 +35,23 @@ class TagProtocol:
         return self._chat.prompt(messages)
 
     def parse(self, text: str, *, closed: bool) -> list[ToolCall]:
+        if closed:
+            return []
         for name, tool in self._tools.items():
             before, closing, _ = text.partition(f"</{name}>")
-            if closing and not closed:
-                _, opening, body = before.rpartition(f"<{name}>")
-                return [_read(tool, body.strip()) if opening else ToolCall(name, {}, "no opening")]
+            if not closing:
+                continue
+            _, opening, body = before.rpartition(f"<{name}>")
+            if not opening:
+                return [ToolCall(name, {}, error="no opening")]
+            return [_read(tool, body.strip())]
         return []
 
     def write(self, call: ToolCall, before: str = "") -> str:
+        sole = _sole_parameter(self._tools[call.name])
         body: Any = call.arguments
-        if sole := _sole_parameter(self._tools[call.name]):
-            body = call.arguments[sole] if call.arguments.keys() == {sole} else body
+        if sole and call.arguments.keys() == {sole}:
+            body = call.arguments[sole]
         text = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
         return f"{before}<{call.name}>{text}</{call.name}>"
 
@@ -65,33 +74,51 @@ def _sole_parameter(tool: ToolSchema) -> str | None:
 
 def _read(tool: ToolSchema, body: str) -> ToolCall:
     if not body:
-        return ToolCall(tool.name, {}, "it is empty" if tool.parameters.get("required") else None)
-    value, sole = loads_or_none(body), _sole_parameter(tool)
+        error = "it is empty" if tool.parameters.get("required") else None
+        return ToolCall(tool.name, {}, error=error)
+    value = loads_or_none(body)
+    sole = _sole_parameter(tool)
     if isinstance(value, dict) and (not sole or sole in value):
         return ToolCall(tool.name, value)
     if not sole:
-        return ToolCall(tool.name, {}, "it must hold a JSON object")
-    schema = _properties(tool).get(sole, {})
-    is_text = any(kind.get("type") == "string" for kind in (schema, *schema.get("anyOf", ())))
-    return ToolCall(tool.name, {sole: body if is_text or value is None else value})
+        return ToolCall(tool.name, {}, error="it must hold a JSON object")
+    if value is None or _takes_text(_properties(tool).get(sole, {})):
+        return ToolCall(tool.name, {sole: body})
+    return ToolCall(tool.name, {sole: value})
+
+
+def _takes_text(schema: Mapping[str, Any]) -> bool:
+    alternatives = [schema, *schema.get("anyOf", ())]
+    return any(alternative.get("type") == "string" for alternative in alternatives)
 
 
 def _described(tool: ToolSchema) -> str:
-    properties, required = _properties(tool), tool.parameters.get("required", ())
-    fields = ", ".join(
-        f'"{name}": {part.get("type", "value")}' for name, part in properties.items()
-    )
-    body = _sole_parameter(tool) or (f"{{{fields}}}" if fields else "")
-    lines = [f"<{tool.name}>{body}</{tool.name}> {tool.description}".strip()]
-    if _sole_parameter(tool) and len(properties) > 1:
-        lines.append(f"  Or: <{tool.name}>{{{fields}}}</{tool.name}>")
-    for name, part in properties.items():
-        notes = [part.get("description", ""), "" if name in required else "Optional."]
-        plain = ("type", "description", "default")
-        if rest := {key: value for key, value in part.items() if key not in plain}:
-            notes.append(json.dumps(rest, ensure_ascii=False))
-        if any(notes):
-            lines.append(f"  {name}: {' '.join(filter(None, notes))}")
-    if definitions := tool.parameters.get("$defs"):
+    """How to call one tool, for the system prompt."""
+    properties = _properties(tool)
+    sole = _sole_parameter(tool)
+    fields = [f'"{name}": {schema.get("type", "value")}' for name, schema in properties.items()]
+    as_object = "{" + ", ".join(fields) + "}" if fields else ""
+    lines = [f"<{tool.name}>{sole or as_object}</{tool.name}> {tool.description}".strip()]
+    if sole and len(properties) > 1:
+        lines.append(f"  Or: <{tool.name}>{as_object}</{tool.name}>")
+    for name, schema in properties.items():
+        notes = _notes(schema, is_required=name in tool.parameters.get("required", ()))
+        if notes:
+            lines.append(f"  {name}: {notes}")
+    definitions = tool.parameters.get("$defs")
+    if definitions:
         lines.append(f"  $defs: {json.dumps(definitions, ensure_ascii=False)}")
     return "\n".join(lines)
+
+
+def _notes(schema: Mapping[str, Any], *, is_required: bool) -> str:
+    """What a policy should know of one parameter, besides its type."""
+    notes = []
+    if schema.get("description"):
+        notes.append(schema["description"])
+    if not is_required:
+        notes.append("Optional.")
+    constraints = {key: value for key, value in schema.items() if key not in _PLAIN_KEYS}
+    if constraints:
+        notes.append(json.dumps(constraints, ensure_ascii=False))
+    return " ".join(notes)

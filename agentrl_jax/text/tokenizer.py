@@ -9,6 +9,8 @@ from typing import Protocol
 
 from agentrl_jax.base.errors import UsageError
 
+_MATCHES_NOTHING = "(?!)"
+
 
 class Tokenizer(Protocol):
     size: int  # One more than the highest id.
@@ -38,7 +40,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 def special_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     """Matches, as group 1, the spelling of any special token."""
     spellings = sorted(tokenizer.special, key=len, reverse=True)
-    return re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
+    alternatives = "|".join(map(re.escape, spellings)) or _MATCHES_NOTHING
+    return re.compile(f"({alternatives})")
 
 
 def _valid(text: str) -> str:
@@ -78,41 +81,47 @@ class _SentencePiece:
     def __init__(self, path: Path):
         import sentencepiece
 
-        inner = self._inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        self.size = inner.get_piece_size()
-        self.special = {inner.id_to_piece(i): i for i in range(self.size) if inner.is_control(i)}
+        self._inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        self.size = self._inner.get_piece_size()
+        controls = [token for token in range(self.size) if self._inner.is_control(token)]
+        self.special = {self._inner.id_to_piece(token): token for token in controls}
         # Gemma's marks for turns are ordinary pieces. Only its configuration calls them special.
-        settings = path.with_name("tokenizer_config.json")
-        added = (
-            json.loads(settings.read_bytes()).get("added_tokens_decoder")
-            if settings.exists()
-            else None
-        )
-        self.special |= {t["content"]: int(i) for i, t in (added or {}).items() if t.get("special")}
-        self._spelling = {i: text for text, i in self.special.items()}
+        self.special |= _configured_special(path.with_name("tokenizer_config.json"))
+        self._spelling = {token: text for text, token in self.special.items()}
         self._pattern = special_pattern(self)
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         ids: list[int] = []
-        for i, part in enumerate(self._pattern.split(_valid(text))):
-            if i % 2 and special:
+        for index, part in enumerate(self._pattern.split(_valid(text))):
+            spells_special = index % 2 == 1
+            if not spells_special:
+                ids += self._inner.encode(part)
+            elif special:
                 ids.append(self.special[part])
             else:  # In two pieces, a special token's spelling cannot match.
-                ids += [
-                    n for piece in (part[: i % 2], part[i % 2 :]) for n in self._inner.encode(piece)
-                ]
+                ids += self._inner.encode(part[:1])
+                ids += self._inner.encode(part[1:])
         return ids
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
-        text, run = "", list[int]()
-        for i in ids:
-            if special and i in self._spelling:
-                text, run = text + self._inner.decode(run) + self._spelling[i], []
-            elif i < self.size and i not in self._spelling:  # A vocabulary may be padded.
-                run.append(i)
-        return text + self._inner.decode(run)
+        text = ""
+        ordinary: list[int] = []
+        for token in ids:
+            if special and token in self._spelling:
+                text += self._inner.decode(ordinary) + self._spelling[token]
+                ordinary = []
+            elif token < self.size and token not in self._spelling:  # A vocabulary may be padded.
+                ordinary.append(token)
+        return text + self._inner.decode(ordinary)
 
     def token_texts(self) -> list[str]:
         lead = self.encode("a")
         skip = len(self.decode(lead))
         return [self.decode([*lead, i], special=True)[skip:] for i in range(self.size)]
+
+
+def _configured_special(path: Path) -> dict[str, int]:
+    if not path.exists():
+        return {}
+    added = json.loads(path.read_bytes()).get("added_tokens_decoder") or {}
+    return {token["content"]: int(i) for i, token in added.items() if token.get("special")}
