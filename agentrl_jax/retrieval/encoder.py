@@ -16,6 +16,8 @@ from agentrl_jax.models.layers.matmul import contract
 
 _LENGTHS = (16, 32, 64, 96, 128, 192, 256)  # Longer texts are cut, as in Search-R1's index.
 _TOKENS_PER_DEVICE = {"cpu": 2**11, "gpu": 2**15, "tpu": 2**15}
+_FEW_ROWS = 4  # Per device. A few queries get this small batch, and all else the full one.
+_PADDING = -1
 _EXPECTED = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
 
 
@@ -35,7 +37,7 @@ class Encoder:
             weights = _stacked(safetensors.numpy.load_file(folder / "model.safetensors"), config)
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # `tokenizers` raises the base class.
-            raise UsageError(f"Cannot use --encoder={name}: {error}.") from error
+            raise UsageError(f"Cannot use `encoder={name}`: {error}.") from error
         self._lengths = [n for n in _LENGTHS if n <= config["max_position_embeddings"]]
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._lengths[-1])
@@ -43,7 +45,8 @@ class Encoder:
         mesh = Mesh(jax.local_devices(), "rows")
         self._rows = NamedSharding(mesh, PartitionSpec("rows"))
         self._weights = jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))
-        heads, epsilon = config["num_attention_heads"], config["layer_norm_eps"]
+        heads = config["num_attention_heads"]
+        epsilon = config["layer_norm_eps"]
         self._embed = jax.jit(functools.partial(_embed, heads, epsilon, dtype))
 
     def __call__(
@@ -53,35 +56,51 @@ class Encoder:
         valid = [text.encode(errors="replace").decode() for text in texts]
         rows = [encoding.ids for encoding in self._tokenizer.encode_batch(valid)]
         buckets = np.searchsorted(self._lengths, [len(row) for row in rows])
-        vectors, devices = np.empty((len(rows), self.size), np.float32), jax.local_device_count()
+        vectors = np.empty((len(rows), self.size), np.float32)
         for bucket, length in enumerate(self._lengths):
             members = np.flatnonzero(buckets == bucket)
-            most = devices * (_TOKENS_PER_DEVICE[jax.default_backend()] // length)
-            for batch in (members[at : at + most] for at in range(0, len(members), most)):
-                size = devices * (4 if len(batch) <= 4 * devices else most // devices)
-                tokens = np.full((size, length), -1, np.int32)
-                for place, member in enumerate(batch):
-                    tokens[place, : len(rows[member])] = rows[member]
-                result = self._embed(self._weights, jax.device_put(tokens, self._rows))
-                vectors[batch] = np.asarray(result)[: len(batch)]
+            batch_size = _full_batch(length)
+            for start in range(0, len(members), batch_size):
+                batch = members[start : start + batch_size]
+                vectors[batch] = self._embed_batch([rows[member] for member in batch], length)
                 for _ in batch:
                     on_text()
         return vectors
 
+    def _embed_batch(self, rows: Sequence[list[int]], length: int) -> np.ndarray:
+        small_batch = _FEW_ROWS * jax.local_device_count()
+        batch_size = small_batch if len(rows) <= small_batch else _full_batch(length)
+        tokens = np.full((batch_size, length), _PADDING, np.int32)
+        for place, row in enumerate(rows):
+            tokens[place, : len(row)] = row
+        vectors = self._embed(self._weights, jax.device_put(tokens, self._rows))
+        return np.asarray(vectors)[: len(rows)]
+
+
+def _full_batch(length: int) -> int:
+    rows_per_device = _TOKENS_PER_DEVICE[jax.default_backend()] // length
+    return rows_per_device * jax.local_device_count()
+
 
 def _stacked(tensors: dict[str, np.ndarray], config: dict[str, Any]) -> dict[str, Any]:
+    """The embeddings' weights, and under "layers" those of all layers on a leading axis."""
     floats = {name.removeprefix("bert."): x.astype(np.float32) for name, x in tensors.items()}
-    names = [n.removeprefix("encoder.layer.0.") for n in floats if n.startswith("encoder.layer.0.")]
+    weights: dict[str, Any] = {"layers": {}}
     layers = range(config["num_hidden_layers"])
-    return {
-        "layers": {n: np.stack([floats[f"encoder.layer.{i}.{n}"] for i in layers]) for n in names},
-        **{name: x for name, x in floats.items() if name.startswith("embeddings.")},
-    }
+    for name, tensor in floats.items():
+        if name.startswith("embeddings."):
+            weights[name] = tensor
+        elif name.startswith("encoder.layer.0."):
+            inner = name.removeprefix("encoder.layer.0.")
+            by_layer = [floats[f"encoder.layer.{layer}.{inner}"] for layer in layers]
+            weights["layers"][inner] = np.stack(by_layer)
+    return weights
 
 
 def _embed(heads: int, epsilon: float, dtype: str, weights: Any, tokens: jax.Array) -> jax.Array:
     """[B, T] tokens, padded with −1, to [B, D] vectors."""
-    real, (count, length) = tokens >= 0, tokens.shape
+    count, length = tokens.shape
+    real = tokens != _PADDING
 
     def norm(w: Any, name: str, x: jax.Array) -> jax.Array:
         x = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
@@ -91,10 +110,10 @@ def _embed(heads: int, epsilon: float, dtype: str, weights: Any, tokens: jax.Arr
         return contract("ti,oi->to", x, w[f"{name}.weight"], dtype) + w[f"{name}.bias"]
 
     def layer(x: jax.Array, w: Any) -> tuple[jax.Array, None]:
-        q, k, v = (
-            dense(w, f"attention.self.{name}", x).reshape(count, length, heads, -1)
-            for name in ("query", "key", "value")
-        )
+        by_head = (count, length, heads, -1)
+        q = dense(w, "attention.self.query", x).reshape(by_head)
+        k = dense(w, "attention.self.key", x).reshape(by_head)
+        v = dense(w, "attention.self.value", x).reshape(by_head)
         mixed = jax.nn.dot_product_attention(q, k, v, mask=real[:, None, None]).reshape(x.shape)
         x = norm(w, "attention.output", x + dense(w, "attention.output.dense", mixed))
         inner = jax.nn.gelu(dense(w, "intermediate.dense", x), approximate=False)

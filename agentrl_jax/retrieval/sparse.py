@@ -7,6 +7,7 @@ import io
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,64 +17,90 @@ from agentrl_jax.tools import bm25
 _ARRAYS = ("data", "indices", "indptr")  # A compressed sparse column per word.
 
 
+class _Shard(NamedTuple):
+    """What a merge keeps in memory of one shard.
+
+    Attributes:
+      path: its file.
+      columns: by its number for a word, the word's number in the whole vocabulary.
+      pages_per_word: by its number for a word, how many of its pages have the word.
+      lengths: of its pages, in words.
+    """
+
+    path: Path
+    columns: np.ndarray
+    pages_per_word: np.ndarray
+    lengths: np.ndarray
+
+
 def count_words(pages: Sequence[Document]) -> bytes:
     """One shard's vocabulary, and how often each word is in each page, sorted by word."""
-    numbers = dict[str, int]()
-    rows = [[numbers.setdefault(w, len(numbers)) for w in row] for row in bm25.page_words(pages)]
+    vocabulary: dict[str, int] = {}
+    rows = [_numbered(words, vocabulary) for words in bm25.page_words(pages)]
     lengths = np.array([len(row) for row in rows], np.int32)
-    words = np.fromiter((word for row in rows for word in row), np.int64)
-    pairs, counts = np.unique(
-        words * len(pages) + np.repeat(np.arange(len(pages)), lengths), return_counts=True
-    )
+    word_at = np.fromiter((word for row in rows for word in row), np.int64)
+    page_at = np.repeat(np.arange(len(pages)), lengths)
+    pairs, counts = np.unique(word_at * len(pages) + page_at, return_counts=True)
+    word_of_pair, page_of_pair = np.divmod(pairs, len(pages))
+    file = io.BytesIO()
     np.savez(
-        file := io.BytesIO(),
-        vocabulary=np.frombuffer("\n".join(numbers).encode(), np.uint8),
+        file,
+        vocabulary=np.frombuffer("\n".join(vocabulary).encode(), np.uint8),
         lengths=lengths,
-        pages_per_word=np.bincount(pairs // len(pages), minlength=len(numbers)),
-        pages=(pairs % len(pages)).astype(np.int32),
+        pages_per_word=np.bincount(word_of_pair, minlength=len(vocabulary)),
+        pages=page_of_pair.astype(np.int32),
         counts=np.minimum(counts, 2**16 - 1).astype(np.uint16),
     )
     return file.getvalue()
 
 
 def merge(shards: Sequence[Path], folder: Path, advance: Callable[[], None]) -> None:
-    """Writes Lucene's weights, with f a word's count in a page of length l, and n its pages:
+    """Joins the shards' word counts into one matrix of Lucene's BM25 weights.
 
-    ln(1 + (N − n + ½)/(n + ½)) · f/(f + k₁·(1 − b + b·l/mean l))
+        weight = ln(1 + (N − n + ½)/(n + ½)) · f/(f + k₁·(1 − b + b·l/mean l))
+
+    A word is in n of all N pages, and f times in this page of length l.
+
+    Args:
+      shards: files from `count_words`, in the order of the corpus.
+      folder: gets the matrix and the vocabulary.
+      advance: called after each shard.
     """
-    numbers, columns, sizes, lengths = dict[str, int](), [], [], []
-    for path in shards:
-        with np.load(path) as shard:
-            words = shard["vocabulary"].tobytes().decode().split()
-            columns.append(np.array([numbers.setdefault(w, len(numbers)) for w in words], np.int32))
-            sizes.append(shard["pages_per_word"].astype(np.int32))
-            lengths.append(shard["lengths"])
-    if not numbers:
+    vocabulary: dict[str, int] = {}
+    summaries = [_summarize(path, vocabulary) for path in shards]
+    if not vocabulary:
         raise bm25.no_words()
-    pages_per_word, length = np.zeros(len(numbers), np.int64), np.concatenate(lengths)
-    for column, size in zip(columns, sizes, strict=True):
-        pages_per_word[column] += size
-    rarity = np.log1p((len(length) - pages_per_word + 0.5) / (pages_per_word + 0.5))
-    damping = bm25.K1 * (1 - bm25.B + bm25.B * length / length.mean())
+    lengths = np.concatenate([shard.lengths for shard in summaries])
+    pages_per_word = np.zeros(len(vocabulary), np.int64)
+    for shard in summaries:
+        pages_per_word[shard.columns] += shard.pages_per_word
+    rarity = np.log1p((len(lengths) - pages_per_word + 0.5) / (pages_per_word + 0.5))
+    damping = bm25.K1 * (1 - bm25.B + bm25.B * lengths / lengths.mean())
+
     indptr = np.concatenate([[0], np.cumsum(pages_per_word)])
-    data, indices = (
-        _new_array(folder / f"{name}.npy", dtype, int(indptr[-1]))
-        for name, dtype in (("data", np.float32), ("indices", np.int32))
-    )
-    filled, first = indptr[:-1].copy(), 0
-    for path, column, size, own in zip(shards, columns, sizes, lengths, strict=True):
-        with np.load(path) as shard:
-            pages, counts = first + shard["pages"], shard["counts"]
-        places = np.repeat(filled[column] - (np.cumsum(size) - size), size) + np.arange(len(pages))
-        data[places] = np.repeat(rarity[column], size) * counts / (counts + damping[pages])
+    data = _new_array(folder / "data.npy", np.float32, int(indptr[-1]))
+    indices = _new_array(folder / "indices.npy", np.int32, int(indptr[-1]))
+    next_place = indptr[:-1].copy()  # In each word's column.
+    first_page = 0
+    for shard in summaries:
+        with np.load(shard.path) as file:
+            pages = first_page + file["pages"]
+            counts = file["counts"]
+        # The shard holds a run of entries for each word. Each run moves to its word's column.
+        run_lengths = shard.pages_per_word
+        run_starts = np.cumsum(run_lengths) - run_lengths
+        shifts = np.repeat(next_place[shard.columns] - run_starts, run_lengths)
+        places = np.arange(len(pages)) + shifts
+        rarities = np.repeat(rarity[shard.columns], run_lengths)
+        data[places] = rarities * counts / (counts + damping[pages])
         indices[places] = pages
-        filled[column] += size
-        first += len(own)
+        next_place[shard.columns] += run_lengths
+        first_page += len(shard.lengths)
         advance()
     data.flush()
     indices.flush()
     np.save(folder / "indptr.npy", indptr)
-    (folder / "vocabulary.txt").write_text("\n".join(numbers), "utf-8")
+    (folder / "vocabulary.txt").write_text("\n".join(vocabulary), "utf-8")
 
 
 class SparseIndex:
@@ -87,11 +114,28 @@ class SparseIndex:
         if len(words) + 1 != len(arrays["indptr"]):
             raise ValueError("its vocabulary does not fit its matrix")
         self._index = bm25s.BM25()
-        self._index.scores, self._index.nonoccurrence_array = arrays | {"num_docs": passages}, None
+        self._index.scores = arrays | {"num_docs": passages}
+        self._index.nonoccurrence_array = None
         self._index.vocab_dict = {word: number for number, word in enumerate(words)}
 
     def search(self, queries: Sequence[str], count: int) -> list[bm25.Hits]:
         return [bm25.best(self._index, query, count) for query in queries]
+
+
+def _numbered(words: Sequence[str], vocabulary: dict[str, int]) -> list[int]:
+    """The words' numbers. New words are added to `vocabulary`."""
+    return [vocabulary.setdefault(word, len(vocabulary)) for word in words]
+
+
+def _summarize(path: Path, vocabulary: dict[str, int]) -> _Shard:
+    with np.load(path) as file:
+        words = file["vocabulary"].tobytes().decode().split()
+        return _Shard(
+            path=path,
+            columns=np.array(_numbered(words, vocabulary), np.int32),
+            pages_per_word=file["pages_per_word"].astype(np.int32),
+            lengths=file["lengths"],
+        )
 
 
 def _new_array(path: Path, dtype: type, size: int) -> np.memmap:

@@ -148,7 +148,7 @@ def main():
     entrants = {
         name: contenders(name, "bfloat16" if native else "float32") for name in args.workloads
     }
-    find_folder(MODEL, "--model")  # Downloads it, since the contenders run offline.
+    find_folder(MODEL)  # Downloads it, since the contenders run offline.
     for workload in args.workloads:
         print(table(workload, compare(entrants[workload], args.rounds)), flush=True)
 
