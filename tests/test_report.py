@@ -74,13 +74,20 @@ def test_a_long_run_is_averaged_and_only_some_of_its_trees_are_in_the_page(tmp_p
         ({"scorer_failures": 1}, "Failing reward: 5 episodes"),
         ({"skipped_updates": 1}, "Skipped updates: 5"),
         ({"format_failures": 0.8}, "Broken format: in 80%"),
-        ({"end_turn_limit": 0.2, "end_out_of_turns": 0.1}, "30% .* mostly --max_turn_tokens"),
+        ({"end_turn_limit": 0.2, "end_out_of_turns": 0.1}, "30% .* mostly `max_turn_tokens`"),
     ],
 )
 def test_each_symptom_gets_its_warning_and_no_other(late, expected, tmp_path):
     (arm,) = arms(write_run(tmp_path, [{}] * 15 + [late] * 5))
     found = list(symptoms(arm.runs[0]))
     assert len(found) == bool(expected) and all(re.search(expected, text) for text in found)
+
+
+def test_a_warning_names_a_setting_as_code_in_the_page_and_as_a_flag_in_the_result(tmp_path):
+    run = write_run(tmp_path, [{"end_out_of_turns": 0.5}])
+    (warning,) = agentrl("report", run_dir=tmp_path)["warnings"]
+    assert warning.endswith("mostly --max_turns.")
+    assert "mostly <code>max_turns</code>.</li>" in run.report.read_text()
 
 
 def test_bfloat16_may_have_a_wider_gap(tmp_path):

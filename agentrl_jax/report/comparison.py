@@ -4,26 +4,29 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, option
-from agentrl_jax.report.loading import Arm
+from agentrl_jax.report.loading import Arm, Run
 from agentrl_jax.report.tables import Column, Table
+
+_IN_PERCENT = ("em", "f1")
+_COSTS = {"sampled_tokens": "Sampled tokens", "tool_calls": "Tool calls", "step_s": "Seconds"}
 
 
 @dataclasses.dataclass(frozen=True)
 class ComparisonOptions(Options):
     metric: str = option("em", "The score to compare: em, f1, reward or reward_NAME.")
-    baseline: str | None = option(None, "The arm to compare with. Unset: the first.")
+    baseline: str | None = option(None, "The arm to compare with. Unset, it is the first.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.metric not in ("em", "f1") and self.metric.partition("_")[0] != "reward":
-            raise UsageError(f"--metric={self.metric}: use em, f1, reward or reward_NAME.")
+            raise UsageError(f"`metric={self.metric}`: use em, f1, reward or reward_NAME.")
 
 
 class Question(NamedTuple):
@@ -57,68 +60,112 @@ class Comparison(NamedTuple):
 
 
 def compare(arms: Sequence[Arm], options: ComparisonOptions) -> Comparison:
-    """Exact match and F1 are in percent."""
-    metric, scale = options.metric, 100 if options.metric in ("em", "f1") else 1
-    scores, calls, warnings = dict[str, Scores](), dict[str, Scores](), list[str]()
+    """Scores each arm's predictions, and pairs them with the baseline's.
+
+    Exact match and F1 are in percent. What cannot be compared becomes a warning.
+    """
+    metric = options.metric
+    scores: dict[str, Scores] = {}
+    calls: dict[str, Scores] = {}
+    warnings = []
     for arm in arms:
         for run in arm.runs:
             rows = run.predictions()
-            if own := _by_question(rows, (row["scores"].get(metric) for row in rows), scale):
-                scores.setdefault(arm.name, {})[run.seed] = own
-                counts = (row.get("tool_calls") for row in rows)
-                calls.setdefault(arm.name, {})[run.seed] = _by_question(rows, counts, 1)
+            run_scores = _by_question(rows, lambda row: _score(row, metric))
+            if run_scores:
+                run_calls = _by_question(rows, lambda row: row.get("tool_calls"))
+                scores.setdefault(arm.name, {})[run.seed] = run_scores
+                calls.setdefault(arm.name, {})[run.seed] = run_calls
             elif rows:
                 warnings.append(f"{arm.name}, seed {run.seed}: no prediction has a {metric}.")
-        steps = [len(run.records) for run in arm.runs if not run.awaits_test]
-        if waiting := len(arm.runs) - len(steps):
-            warnings.append(f"{arm.name}: {waiting} unfinished run(s) are left out of the tables.")
-        if steps and max(steps) > 2 * min(steps):
-            warnings.append(f"{arm.name}: its seeds have from {min(steps)} to {max(steps)} steps.")
+        warnings.extend(_uneven_runs(arm))
+
     baseline = options.baseline if options.baseline in scores else next(iter(scores), None)
     if options.baseline not in (None, baseline):
-        warnings.append(f"--baseline={options.baseline}: no such arm has scores.")
-    others = ((name, own) for name, own in scores.items() if name != baseline)
-    found = {name: difference(own, scores[str(baseline)]) for name, own in others}
-    differences = {name: own for name, own in found.items() if own}
-    for name in (name for name in found if name not in differences):
-        warnings.append(f"{name}: it shares no seed, or no question, with {baseline}.")
-    label, digits = (f"{metric}, %", ".1f") if scale > 1 else (metric, ".3f")
+        warnings.append(f"`baseline={options.baseline}`: no such arm has scores.")
+    differences = {}
+    for name, arm_scores in scores.items():
+        if baseline is None or name == baseline:
+            continue
+        gap = difference(arm_scores, scores[baseline])
+        if gap is None:
+            warnings.append(f"{name}: it shares no seed, or no question, with {baseline}.")
+        else:
+            differences[name] = gap
+
+    label = f"{metric}, %" if metric in _IN_PERCENT else metric
+    digits = ".1f" if metric in _IN_PERCENT else ".3f"
     tables = [
         _score_table(scores, calls, label, digits),
         _difference_table(differences, f"{label}, minus {baseline}", f"+{digits}"),
         _cost_table(arms),
         _tuning_table(arms),
     ]
-    return Comparison([table for table in tables if table.rows], baseline, differences, warnings)
+    return Comparison(
+        tables=[table for table in tables if table.rows],
+        baseline=baseline,
+        differences=differences,
+        warnings=warnings,
+    )
 
 
 def difference(arm: Scores, baseline: Scores) -> Difference | None:
+    """An arm's scores minus the baseline's, or None if they share no seed or no question."""
     seeds = [seed for seed in arm if seed in baseline]
-    both = [side[seed] for side in (arm, baseline) for seed in seeds]
-    if not seeds or not (questions := [q for q in both[0] if all(q in own for own in both)]):
+    if not seeds:
+        return None
+    questions = list(arm[seeds[0]])
+    for seed in seeds:
+        questions = [q for q in questions if q in arm[seed] and q in baseline[seed]]
+    if not questions:
         return None
     gaps = np.array([[arm[seed][q] - baseline[seed][q] for q in questions] for seed in seeds])
-    widths = half_width(gaps.mean(axis=1)), half_width(gaps.mean(axis=0))
-    return Difference(float(gaps.mean()), *widths, *gaps.shape)
+    return Difference(
+        mean=float(gaps.mean()),
+        over_seeds=half_width(gaps.mean(axis=1)),
+        over_questions=half_width(gaps.mean(axis=0)),
+        seeds=len(seeds),
+        questions=len(questions),
+    )
 
 
 def half_width(values: np.ndarray) -> float:
     """Of the 95% t interval of the mean. NaN for a single value."""
-    if (count := len(values)) < 2:
+    count = len(values)
+    if count < 2:
         return math.nan
     from scipy.special import stdtrit
 
     return float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count))
 
 
+def _score(row: Mapping[str, Any], metric: str) -> float | None:
+    score = row["scores"].get(metric)
+    if score is not None and metric in _IN_PERCENT:
+        return 100 * score
+    return score
+
+
 def _by_question(
-    rows: Sequence[Mapping[str, Any]], values: Iterable[float | None], scale: float
+    rows: Sequence[Mapping[str, Any]], read: Callable[[Mapping[str, Any]], float | None]
 ) -> dict[Question, float]:
+    """The mean of what `read` finds in each question's predictions."""
     samples = collections.defaultdict(list)
-    for row, value in zip(rows, values, strict=True):
+    for row in rows:
+        value = read(row)
         if value is not None:
-            samples[Question(row["source"], row["task"], row["question"])].append(scale * value)
-    return {question: statistics.fmean(own) for question, own in samples.items()}
+            question = Question(source=row["source"], number=row["task"], text=row["question"])
+            samples[question].append(value)
+    return {question: statistics.fmean(values) for question, values in samples.items()}
+
+
+def _uneven_runs(arm: Arm) -> Iterator[str]:
+    steps = [len(run.records) for run in arm.runs if not run.awaits_test]
+    unfinished = len(arm.runs) - len(steps)
+    if unfinished:
+        yield f"{arm.name}: {unfinished} unfinished run(s) are left out of the tables."
+    if steps and max(steps) > 2 * min(steps):
+        yield f"{arm.name}: its seeds have from {min(steps)} to {max(steps)} steps."
 
 
 def _mean(values: Iterable[float]) -> float:
@@ -126,55 +173,98 @@ def _mean(values: Iterable[float]) -> float:
     return statistics.fmean(known) if known else math.nan
 
 
+def _seed_means(scores: Scores, source: str | None = None) -> list[float]:
+    """Each seed's mean over all questions, or over those of one source."""
+    means = []
+    for by_question in scores.values():
+        chosen = [x for question, x in by_question.items() if source in (None, question.source)]
+        means.append(_mean(chosen))
+    return means
+
+
 def _score_table(
     scores: Mapping[str, Scores], calls: Mapping[str, Scores], label: str, digits: str
 ) -> Table:
-    sources = sorted({q.source for arm in scores.values() for own in arm.values() for q in own})
-    sources, rows = sources if len(sources) > 1 else [], []
-    for name, arm in scores.items():
-        means = [_mean(own.values()) for own in arm.values()]
-        by_source = [
-            _mean(_mean(x for q, x in own.items() if q.source == source) for own in arm.values())
-            for source in sources
-        ]
-        by_source += [statistics.fmean(by_source)] if sources else []
+    found: set[str] = set()
+    for arm_scores in scores.values():
+        for by_question in arm_scores.values():
+            found.update(question.source for question in by_question)
+    sources = sorted(found) if len(found) > 1 else []
+
+    columns = [Column("Arm"), Column("Seeds", "d")]
+    if sources:
+        columns += [Column(source, digits) for source in sources]
+        columns.append(Column("Mean by benchmark", digits))
+    columns += [Column("Mean", digits), Column("SD of seeds", digits)]
+    columns.append(Column("Calls per task", ".2f"))
+
+    rows = []
+    for name, arm_scores in scores.items():
+        row: list[Any] = [name, len(arm_scores)]
+        if sources:
+            by_source = [_mean(_seed_means(arm_scores, source)) for source in sources]
+            row += [*by_source, statistics.fmean(by_source)]
+        means = _seed_means(arm_scores)
         spread = statistics.stdev(means) if len(means) > 1 else math.nan
-        used = _mean(_mean(own.values()) for own in calls[name].values())
-        rows.append([name, len(arm), *by_source, _mean(means), spread, used])
-    names = [*sources, *["Mean by benchmark"] * bool(sources), "Mean", "SD of seeds"]
-    columns = [Column("Arm"), Column("Seeds", "d"), *(Column(name, digits) for name in names)]
-    return Table("scores", f"Scores: {label}", [*columns, Column("Calls per task", ".2f")], rows)
+        row += [_mean(means), spread, _mean(_seed_means(calls[name]))]
+        rows.append(row)
+    return Table(name="scores", title=f"Scores: {label}", columns=columns, rows=rows)
 
 
 def _difference_table(differences: Mapping[str, Difference], label: str, digits: str) -> Table:
-    rows = [
-        [name, mean, *(mean + sign * w for w in (by_seed, by_question) for sign in (-1, 1)), *sizes]
-        for name, (mean, by_seed, by_question, *sizes) in differences.items()
+    columns = [
+        Column("Arm"),
+        Column("Difference", digits),
+        Column("Low, over seeds", digits),
+        Column("High, over seeds", digits),
+        Column("Low, over questions", digits),
+        Column("High, over questions", digits),
+        Column("Seeds", "d"),
+        Column("Questions", "d"),
     ]
-    ends = (f"{end}, over {unit}" for unit in ("seeds", "questions") for end in ("Low", "High"))
-    columns = [Column("Arm"), *(Column(name, digits) for name in ("Difference", *ends))]
-    columns += [Column("Seeds", "d"), Column("Questions", "d")]
-    return Table("differences", f"Paired 95% intervals: {label}", columns, rows)
+    rows = [
+        [
+            name,
+            gap.mean,
+            gap.mean - gap.over_seeds,
+            gap.mean + gap.over_seeds,
+            gap.mean - gap.over_questions,
+            gap.mean + gap.over_questions,
+            gap.seeds,
+            gap.questions,
+        ]
+        for name, gap in differences.items()
+    ]
+    title = f"Paired 95% intervals: {label}"
+    return Table(name="differences", title=title, columns=columns, rows=rows)
 
 
 def _cost_table(arms: Sequence[Arm]) -> Table:
     """Medians, since the first run also waits for the compiler."""
-    totals = {"sampled_tokens": "Sampled tokens", "tool_calls": "Tool calls", "step_s": "Seconds"}
+    columns = [Column("Arm"), Column("Learning rate", "g"), Column("Steps", ",.0f")]
+    columns += [Column(title, ",.0f") for title in _COSTS.values()]
     rows = []
-    for name, runs, _, is_start in arms:
-        runs = [run for run in runs if run.records and not run.awaits_test]
-        if runs and not is_start:
-            spent = [[len(run.records), *(sum(run.values(x)) for x in totals)] for run in runs]
-            rate = float(runs[0].flags.get("learning_rate", "nan"))
-            rows.append([name, rate, *np.median(spent, axis=0).tolist()])
-    columns = [Column("Arm"), Column("Learning rate", "g")]
-    columns += [Column(name, ",.0f") for name in ("Steps", *totals.values())]
-    return Table("costs", "Training: medians over seeds", columns, rows)
+    for arm in arms:
+        finished = [run for run in arm.runs if run.records and not run.awaits_test]
+        if finished and not arm.is_start:
+            rate = float(finished[0].settings.get("learning_rate", "nan"))
+            medians = np.median([_spent(run) for run in finished], axis=0)
+            rows.append([arm.name, rate, *medians.tolist()])
+    return Table(name="costs", title="Training: medians over seeds", columns=columns, rows=rows)
+
+
+def _spent(run: Run) -> list[float]:
+    totals = [sum(run.values(metric)) for metric in _COSTS]
+    return [len(run.records), *totals]
 
 
 def _tuning_table(arms: Sequence[Arm]) -> Table:
     rates = sorted({rate for arm in arms for rate in arm.tuning}, key=float)
-    tuned = (arm for arm in arms if arm.tuning)
-    rows = [[arm.name, *(arm.tuning.get(rate, math.nan) for rate in rates)] for arm in tuned]
-    columns = [Column("Arm"), *(Column(f"{float(rate):g}", ".3f") for rate in rates)]
-    return Table("tuning", "Validation score by learning rate", columns, rows)
+    columns = [Column("Arm")] + [Column(f"{float(rate):g}", ".3f") for rate in rates]
+    rows = []
+    for arm in arms:
+        if arm.tuning:
+            scores = [arm.tuning.get(rate, math.nan) for rate in rates]
+            rows.append([arm.name, *scores])
+    title = "Validation score by learning rate"
+    return Table(name="tuning", title=title, columns=columns, rows=rows)

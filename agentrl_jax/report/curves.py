@@ -43,13 +43,12 @@ class Curve(NamedTuple):
 def metrics(arms: Sequence[Arm]) -> dict[str, str]:
     """The names and titles of what the runs recorded, with the parts of their rewards."""
     runs = [run for arm in arms for run in arm.runs]
-    names = {name for run in runs for record in run.records[-1:] for name in record}
-    parts = {name: f"Reward: {name[7:]}" for name in sorted(names) if name.startswith("reward_")}
-    return {
-        name: title
-        for name, title in (_METRICS | parts).items()
-        if any(run.values(name) for run in runs)
-    }
+    last_records = [run.records[-1] for run in runs if run.records]
+    titles = dict(_METRICS)
+    for name in sorted({name for record in last_records for name in record}):
+        if name.startswith("reward_"):
+            titles[name] = f"Reward: {name.removeprefix('reward_')}"
+    return {name: title for name, title in titles.items() if any(run.values(name) for run in runs)}
 
 
 def curves(runs: Sequence[Run], metric: str) -> dict[str, Curve]:
@@ -59,23 +58,34 @@ def curves(runs: Sequence[Run], metric: str) -> dict[str, Curve]:
     there are too many steps to draw, each seed is first averaged over neighbouring steps.
     """
     values = _table(runs, metric)
-    steps = np.flatnonzero(2 * np.isfinite(values).sum(axis=0) > len(runs))
-    if not len(steps):
+    seeds_with_value = np.isfinite(values).sum(axis=0)
+    steps = np.flatnonzero(seeds_with_value > len(runs) / 2)
+    if len(steps) == 0:
         return {}
-    bins = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
-    known = np.isfinite(values[:, steps])
+    bin_starts = np.unique(np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int))
+    is_known = np.isfinite(values[:, steps])
 
-    def binned(table: np.ndarray) -> np.ma.MaskedArray:
-        sums = np.add.reduceat(np.where(known, table[:, steps], 0), bins, axis=1)
-        return np.ma.masked_array(sums) / np.add.reduceat(known, bins, axis=1, dtype=int)
+    def bin_means(table: np.ndarray) -> np.ma.MaskedArray:
+        """[seeds, bins], masked where a seed has no value of the metric."""
+        sums = np.add.reduceat(np.where(is_known, table[:, steps], 0), bin_starts, axis=1)
+        counts = np.add.reduceat(is_known, bin_starts, axis=1, dtype=int)
+        return np.ma.masked_array(sums) / counts
 
-    y, found = binned(values), {}
+    y = bin_means(values)
+    by_axis = {}
     for axis in AXES:
         spent = _table(runs, axis)
-        x = binned(spent if axis == "step" else np.nancumsum(spent, axis=1)).mean(axis=0)
+        if axis != "step":
+            spent = np.nancumsum(spent, axis=1)
+        x = bin_means(spent).mean(axis=0)
         if x.any():
-            found[axis] = Curve(*map(np.asarray, (x, y.mean(axis=0), y.min(axis=0), y.max(axis=0))))
-    return found
+            by_axis[axis] = Curve(
+                x=np.asarray(x),
+                mean=np.asarray(y.mean(axis=0)),
+                low=np.asarray(y.min(axis=0)),
+                high=np.asarray(y.max(axis=0)),
+            )
+    return by_axis
 
 
 def _table(runs: Sequence[Run], name: str) -> np.ndarray:

@@ -5,34 +5,46 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from etils import epath
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
-from agentrl_jax.runs.study import START, StudyFolder
+from agentrl_jax.runs.settings import read_as_text
+from agentrl_jax.runs.study import START, Design, StudyFolder
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`flags` are as `config.flags` spells them, and `records` are the lines of its metrics."""
+    """What a report reads of one run.
+
+    Attributes:
+      folder: where it is.
+      seed: its seed.
+      settings: as its `config.flags` spells them.
+      records: its metrics, one record per step.
+      awaits_test: whether it is part of a study, and has not finished.
+    """
 
     folder: RunFolder
     seed: int
-    flags: dict[str, str]
+    settings: dict[str, str]
     records: list[dict[str, Any]]
-    awaits_test: bool = False  # It is part of a study, and has not finished.
+    awaits_test: bool = False
 
     def values(self, name: str) -> list[float]:
+        """A metric, at the steps that have it."""
         return [record[name] for record in self.records if record.get(name) is not None]
 
     def predictions(self) -> list[dict[str, Any]]:
         """Those of a study's test or else of the last evaluation, if there are any."""
-        files = {int(x.stem): x for x in self.folder.predictions.glob("*") if x.stem.isdecimal()}
+        evaluations = files_by_step(self.folder.predictions.glob("*"))
         if self.folder.test.exists():
             file = self.folder.test
-        elif files and not self.awaits_test:
-            file = files[max(files)]
+        elif evaluations and not self.awaits_test:
+            file = evaluations[max(evaluations)]
         else:
             return []
         try:
@@ -52,45 +64,78 @@ class Arm(NamedTuple):
 
 def load(paths: Sequence[str]) -> list[Arm]:
     """Each path is a run folder or a study. Arms keep their order, and have different names."""
-    arms, groups = list[Arm](), collections.defaultdict[Any, list[Run]](list)
-    for study in {(own := StudyFolder(path)).path: own for path in paths}.values():
-        if design := study.read():
-            for name in (*design.arms, START):
-                runs = [_read(study.run(name, seed), seed) for seed in design.seeds]
-                runs = [run for run in runs if run.records or not run.awaits_test]
-                arms += [Arm(name, runs, design.tuning.get(name, {}), name == START)] * bool(runs)
-        elif (folder := RunFolder(study.path)).command():
-            key = _without_seed(run := _read(folder))
-            is_repeat = any(other.seed == run.seed for other in groups.get(key, ()))
-            groups[folder.path if is_repeat else key].append(run)
+    arms = []
+    single_runs = []
+    for path in dict.fromkeys(StudyFolder(path).path for path in paths):
+        study = StudyFolder(path)
+        design = study.read()
+        if design:
+            arms += _study_arms(study, design)
+        elif RunFolder(path).command():
+            single_runs.append(_read(RunFolder(path)))
         else:
-            raise UsageError(f"--run_dir={study.path} holds neither a run nor a study.")
-    arms += [Arm(_name(runs), runs, {}) for runs in groups.values()]
-    names = collections.Counter(arm.name for arm in arms)
-    return [
-        arm if names[arm.name] == 1 else arm._replace(name=f"{arm.name} ({number})")
-        for number, arm in enumerate(arms, 1)
-    ]
+            raise UsageError(f"`run_dir={path}` holds neither a run nor a study.")
+    return _with_distinct_names(arms + _grouped(single_runs))
 
 
-def _read(folder: RunFolder, seed: int | None = None) -> Run:
-    """A study gives the `seed`."""
-    text = folder.flags.read_text() if folder.flags.exists() else ""
-    flags = dict(re.findall(r"^--(\w+)=(.*)$", text, re.MULTILINE))
-    if seed is None:
-        return Run(folder, int(flags.get("seed", 0)), flags, folder.read_metrics())
-    return Run(folder, seed, flags, folder.read_metrics(), awaits_test=not folder.test.exists())
+def files_by_step(files: Iterable[epath.Path]) -> dict[int, epath.Path]:
+    """Those of the files that are named after a step."""
+    return {int(file.stem): file for file in files if file.stem.isdecimal()}
 
 
-def _without_seed(run: Run) -> tuple:
-    """Each seed may have its own starting model, if its path says `seed` and the number."""
-    model = re.sub(rf"seed[_=-]?{run.seed}(?!\d)", "seed", run.flags.get("model", ""))
-    flags = run.flags | {"model": model}
-    return tuple(sorted(item for item in flags.items() if item[0] not in {"seed", *ADJUSTABLE}))
+def _read(folder: RunFolder) -> Run:
+    settings = read_as_text(folder.flags.read_text()) if folder.flags.exists() else {}
+    seed = int(settings.get("seed", 0))
+    return Run(folder=folder, seed=seed, settings=settings, records=folder.read_metrics())
+
+
+def _study_arms(study: StudyFolder, design: Design) -> list[Arm]:
+    """Those of which some run has begun."""
+    arms = []
+    for name in (*design.arms, START):
+        runs = []
+        for seed in design.seeds:
+            folder = study.run(name, seed)
+            run = dataclasses.replace(_read(folder), seed=seed, awaits_test=not folder.test.exists())
+            if run.records or not run.awaits_test:
+                runs.append(run)
+        if runs:
+            tuning = design.tuning.get(name, {})
+            arms.append(Arm(name=name, runs=runs, tuning=tuning, is_start=name == START))
+    return arms
+
+
+def _grouped(runs: Sequence[Run]) -> list[Arm]:
+    groups: dict[Hashable, list[Run]] = {}
+    for run in runs:
+        key = _without_seed(run)
+        if any(other.seed == run.seed for other in groups.get(key, ())):
+            key = run.folder.path  # The same seed again is no replication, so it stands alone.
+        groups.setdefault(key, []).append(run)
+    return [Arm(name=_name(group), runs=group, tuning={}) for group in groups.values()]
+
+
+def _without_seed(run: Run) -> Hashable:
+    """Each seed may have its own starting model, if its path says "seed" and the number."""
+    model = re.sub(rf"seed[_=-]?{run.seed}(?!\d)", "seed", run.settings.get("model", ""))
+    settings = run.settings | {"model": model}
+    ignored = {"seed", *ADJUSTABLE}
+    return frozenset((name, value) for name, value in settings.items() if name not in ignored)
 
 
 def _name(runs: Sequence[Run]) -> str:
     """What the folders' names share, or else their parent's."""
     shared = os.path.commonprefix([run.folder.path.name for run in runs])  # noqa: RUF071
     stem = re.sub(r"[\W_]*(seed)?[\W_]*\d*$", "", shared)
-    return (shared if len(runs) == 1 and stem else stem) or runs[0].folder.path.parent.name
+    if not stem:
+        return runs[0].folder.path.parent.name
+    return shared if len(runs) == 1 else stem
+
+
+def _with_distinct_names(arms: Sequence[Arm]) -> list[Arm]:
+    uses = collections.Counter(arm.name for arm in arms)
+    renamed = []
+    for number, arm in enumerate(arms, 1):
+        name = arm.name if uses[arm.name] == 1 else f"{arm.name} ({number})"
+        renamed.append(arm._replace(name=name))
+    return renamed

@@ -10,86 +10,139 @@ from agentrl_jax.report.comparison import Difference
 from agentrl_jax.report.curves import Curve
 from agentrl_jax.runs.drawing import printable
 
-_COLOURS = "0072b2 d55e00 009e73 cc79a7 e69f00 56b4e9 6a3d9a 8c510a 222222 999933 e7298a 888888"
-_WIDTH, _HEIGHT, _LINE = 380, 240, 16
+_COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#6a3d9a",
+    "#8c510a",
+    "#222222",
+    "#999933",
+    "#e7298a",
+    "#888888",
+)
+_WIDTH = 380
+_HEIGHT = 240
+_LEGEND_ROW = 16
+_INTERVAL_ROW = 22
 _GRID = 'stroke="#e4e4e4"'
-
-
-def colour(arm: int) -> str:
-    return "#" + (colours := _COLOURS.split())[arm % len(colours)]
-
-
-def line_plot(
-    title: str, label: str, curves: Mapping[int, Curve], legend: Sequence[str] = ()
-) -> str:
-    """A line and a band for each arm, by its number. `legend` has the names of all arms."""
-    every = curves.values()
-    x = _Scale(0, max(curve.x.max() for curve in every), 52, _WIDTH - 20)
-    y = _Scale(min(c.low.min() for c in every), max(c.high.max() for c in every), _HEIGHT - 40, 30)
-    parts = [_text(52, 18, title, "start", 'font-weight="bold" font-size="13"')]
-    parts += [_text((x.start + x.end) / 2, _HEIGHT - 6, label), *_x_ticks(x, y.end, y.start)]
-    for tick in y.ticks:
-        parts += [_line(x.start, y(tick), x.end, y(tick), _GRID)]
-        parts += [_text(x.start - 5, y(tick) + 4, _short(tick), "end")]
-    for arm, curve in curves.items():
-        mean, low, high = (
-            [f"{a:.1f},{b:.1f}" for a, b in zip(x(curve.x), y(own), strict=True)]
-            for own in curve[1:]
-        )
-        parts.append(f'<g data-arm="{arm}" fill="{colour(arm)}">')
-        if low != high:
-            parts.append(f'<polygon points="{" ".join(low + high[::-1])}" opacity=".14"/>')
-        stroke = f'stroke="{colour(arm)}" stroke-width="{1.6 if len(mean) > 1 else 6}"'
-        points = " ".join([mean[0], *mean])
-        parts.append(
-            f'<polyline points="{points}" fill="none" {stroke} stroke-linecap="round"/></g>'
-        )
-    if not legend:
-        return _svg(_WIDTH, _HEIGHT, title, parts)
-    for row, arm in enumerate(curves):
-        at = 36 + _LINE * row
-        parts += [_line(_WIDTH, at, _WIDTH + 14, at, f'stroke="{colour(arm)}" stroke-width="3"')]
-        parts += [_text(_WIDTH + 20, at + 4, legend[arm], "start")]
-    height = max(_HEIGHT, 40 + _LINE * len(curves))
-    return _svg(_WIDTH + 20 + _width(legend), height, title, parts)
-
-
-def interval_plot(title: str, differences: Mapping[str, Difference]) -> str:
-    """One row per arm: its mean, a thin interval over seeds and a thick one over questions."""
-    reach = [(d.mean, np.nanmax([0, d.over_seeds, d.over_questions])) for d in differences.values()]
-    ends = [0, *(mean + sign * width for mean, width in reach for sign in (-1, 1))]
-    left, bottom = _width(list(differences)) + 10, 36 + 22 * len(differences)
-    x = _Scale(min(ends), max(ends), left, left + _WIDTH)
-    parts = [_text(left, 18, title, "start", 'font-weight="bold" font-size="13"')]
-    parts += [*_x_ticks(x, 30, bottom), _line(x(0), 30, x(0), bottom, 'stroke="#555"')]
-    for row, (name, own) in enumerate(differences.items()):
-        at = 44 + 22 * row
-        parts.append(_text(left - 8, at + 4, name, "end"))
-        for width, style in (
-            (own.over_questions, 'stroke="#9ecae9" stroke-width="8"'),
-            (own.over_seeds, 'stroke="#222" stroke-width="1.6"'),
-        ):
-            if not math.isnan(width):
-                parts.append(_line(x(own.mean - width), at, x(own.mean + width), at, style))
-        parts.append(f'<circle cx="{x(own.mean):.1f}" cy="{at}" r="3.5"/>')
-    note = "95% intervals: thin over seeds, thick over questions"
-    parts.append(_text(left + _WIDTH / 2, bottom + 34, note))
-    return _svg(left + _WIDTH + 24, bottom + 44, title, parts)
+_TITLE = 'font-weight="bold" font-size="13"'
+_OVER_QUESTIONS = 'stroke="#9ecae9" stroke-width="8"'
+_OVER_SEEDS = 'stroke="#222" stroke-width="1.6"'
 
 
 class _Scale:
     """Maps values from `low` to `high` onto pixels from `start` to `end`."""
 
-    def __init__(self, low: float, high: float, start: float, end: float):
+    def __init__(self, low: float, high: float, *, start: float, end: float):
         if high - low <= 1e-9 * abs(high):
-            low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
-        power = 10 ** math.floor(math.log10((high - low) / 5))
-        step = next(n * power for n in (1, 2, 5, 10) if 6 * n * power >= high - low)
+            low -= (abs(low) or 1) / 2
+            high += (abs(high) or 1) / 2
+        self.start = start
+        self.end = end
+        self._low = low
+        self._span = high - low
+        power = 10 ** math.floor(math.log10(self._span / 5))
+        step = next(n * power for n in (1, 2, 5, 10) if 6 * n * power >= self._span)
         self.ticks = step * np.arange(math.ceil(low / step), math.floor(high / step) + 1)
-        self.start, self.end, self._low, self._span = start, end, low, high - low
 
     def __call__(self, value: float | np.ndarray) -> np.ndarray:
         return self.start + (np.asarray(value) - self._low) / self._span * (self.end - self.start)
+
+
+def colour(arm: int) -> str:
+    return _COLOURS[arm % len(_COLOURS)]
+
+
+def line_plot(
+    title: str, label: str, curves: Mapping[int, Curve], legend: Sequence[str] = ()
+) -> str:
+    """A line and a band for each arm.
+
+    Args:
+      title: above the plot.
+      label: of the horizontal axis.
+      curves: by the number of their arm, which chooses the colour.
+      legend: the names of all arms, if the plot is to show them.
+    """
+    furthest = max(curve.x.max() for curve in curves.values())
+    lowest = min(curve.low.min() for curve in curves.values())
+    highest = max(curve.high.max() for curve in curves.values())
+    x = _Scale(0, furthest, start=52, end=_WIDTH - 20)
+    y = _Scale(lowest, highest, start=_HEIGHT - 40, end=30)
+    parts = [
+        _text(x.start, 18, title, "start", _TITLE),
+        _text((x.start + x.end) / 2, _HEIGHT - 6, label),
+        *_x_ticks(x, top=y.end, bottom=y.start),
+    ]
+    for tick in y.ticks:
+        parts.append(_line(x.start, y(tick), x.end, y(tick), _GRID))
+        parts.append(_text(x.start - 5, y(tick) + 4, _short(tick), "end"))
+    for arm, curve in curves.items():
+        parts.append(_line_and_band(arm, curve, x, y))
+    if not legend:
+        return _svg(_WIDTH, _HEIGHT, title, parts)
+    for row, arm in enumerate(curves):
+        level = 36 + _LEGEND_ROW * row
+        stroke = f'stroke="{colour(arm)}" stroke-width="3"'
+        parts.append(_line(_WIDTH, level, _WIDTH + 14, level, stroke))
+        parts.append(_text(_WIDTH + 20, level + 4, legend[arm], "start"))
+    height = max(_HEIGHT, 40 + _LEGEND_ROW * len(curves))
+    return _svg(_WIDTH + 20 + _width(legend), height, title, parts)
+
+
+def interval_plot(title: str, differences: Mapping[str, Difference]) -> str:
+    """One row per arm: its mean, a thin interval over seeds and a thick one over questions."""
+    ends = [0.0]
+    for gap in differences.values():
+        widest = np.nanmax([0, gap.over_seeds, gap.over_questions])
+        ends += [gap.mean - widest, gap.mean + widest]
+    left = _width(list(differences)) + 10
+    top = 30
+    bottom = 36 + _INTERVAL_ROW * len(differences)
+    x = _Scale(min(ends), max(ends), start=left, end=left + _WIDTH)
+    parts = [
+        _text(left, 18, title, "start", _TITLE),
+        *_x_ticks(x, top=top, bottom=bottom),
+        _line(x(0), top, x(0), bottom, 'stroke="#555"'),
+    ]
+    for row, (name, gap) in enumerate(differences.items()):
+        level = 44 + _INTERVAL_ROW * row
+        parts.append(_text(left - 8, level + 4, name, "end"))
+        parts.append(_interval(x, level, gap.mean, gap.over_questions, _OVER_QUESTIONS))
+        parts.append(_interval(x, level, gap.mean, gap.over_seeds, _OVER_SEEDS))
+        parts.append(f'<circle cx="{x(gap.mean):.1f}" cy="{level}" r="3.5"/>')
+    note = "95% intervals: thin over seeds, thick over questions"
+    parts.append(_text(left + _WIDTH / 2, bottom + 34, note))
+    return _svg(left + _WIDTH + 24, bottom + 44, title, parts)
+
+
+def _line_and_band(arm: int, curve: Curve, x: _Scale, y: _Scale) -> str:
+    def points(values: np.ndarray) -> list[str]:
+        return [f"{a:.1f},{b:.1f}" for a, b in zip(x(curve.x), y(values), strict=True)]
+
+    low = points(curve.low)
+    high = points(curve.high)
+    band = ""
+    if low != high:
+        outline = " ".join(low + high[::-1])
+        band = f'<polygon points="{outline}" opacity=".14"/>'
+    mean = points(curve.mean)
+    # A single point is drawn twice and thick, which makes a dot.
+    path = " ".join([mean[0], *mean])
+    thickness = 1.6 if len(mean) > 1 else 6
+    stroke = f'stroke="{colour(arm)}" stroke-width="{thickness}" stroke-linecap="round"'
+    line = f'<polyline points="{path}" fill="none" {stroke}/>'
+    return f'<g data-arm="{arm}" fill="{colour(arm)}">{band}{line}</g>'
+
+
+def _interval(x: _Scale, level: float, mean: float, half_width: float, style: str) -> str:
+    if math.isnan(half_width):
+        return ""
+    return _line(x(mean - half_width), level, x(mean + half_width), level, style)
 
 
 def _x_ticks(x: _Scale, top: float, bottom: float) -> list[str]:
@@ -101,7 +154,7 @@ def _short(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
             return f"{value / size:.4g}{suffix}"
-    return f"{value + 0:.4g}"
+    return f"{value + 0:.4g}"  # Adding 0 turns −0 into 0.
 
 
 def _width(names: Sequence[str]) -> int:

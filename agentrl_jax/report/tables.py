@@ -8,9 +8,19 @@ from typing import Any, NamedTuple
 
 from agentrl_jax.runs.drawing import printable
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-_LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
+_LATEX_ESCAPES = str.maketrans(
+    {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",
+        "*": "{*}",
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+    }
+)
 
 
 class Column(NamedTuple):
@@ -30,38 +40,60 @@ class Table(NamedTuple):
 
     def cells(self) -> list[list[str]]:
         """The header and the rows, as they are shown."""
-        rows = (zip(row, self.columns, strict=True) for row in self.rows)
-        shown = [["" if _is_missing(x) else format(x, c.format) for x, c in row] for row in rows]
-        return [[printable(x) for x in row] for row in ([c.name for c in self.columns], *shown)]
+        shown = [[printable(column.name) for column in self.columns]]
+        for row in self.rows:
+            shown.append([_shown(x, column) for x, column in zip(row, self.columns, strict=True)])
+        return shown
 
     def as_csv(self) -> str:
         """Numbers are not rounded. Text that a spreadsheet would run gets a leading quote."""
-
-        def cell(value: Any) -> Any:
-            if isinstance(value, str):
-                return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value))
-            return "" if _is_missing(value) else value
-
-        rows: list[list[Any]] = [[column.name for column in self.columns], *self.rows]
-        csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in rows)
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow([_csv_cell(column.name) for column in self.columns])
+        for row in self.rows:
+            writer.writerow([_csv_cell(value) for value in row])
         return text.getvalue()
 
     def as_latex(self) -> str:
         """It needs the package booktabs."""
-        header, *rows = (
-            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
-            for row in self.cells()
-        )
+        header, *rows = self.cells()
         layout = "".join("r" if column.format else "l" for column in self.columns)
-        lines = [f"% {printable(self.title)}", rf"\begin{{tabular}}{{{layout}}}", r"\toprule"]
-        return "\n".join([*lines, header, r"\midrule", *rows, r"\bottomrule", "\\end{tabular}\n"])
+        lines = [
+            f"% {printable(self.title)}",
+            rf"\begin{{tabular}}{{{layout}}}",
+            r"\toprule",
+            _latex_row(header),
+            r"\midrule",
+            *map(_latex_row, rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+        return "\n".join(lines) + "\n"
 
     def as_markdown(self) -> str:
-        header, *rows = (
-            "| " + " | ".join(re.sub(r"[\\|<\[*`]", r"\\\g<0>", cell) for cell in row) + " |"
-            for row in self.cells()
-        )
-        return "\n".join([header, "|---" * len(self.columns) + "|", *rows, ""])
+        header, *rows = self.cells()
+        rule = "|---" * len(self.columns) + "|"
+        lines = [_markdown_row(header), rule, *map(_markdown_row, rows)]
+        return "\n".join(lines) + "\n"
+
+
+def _shown(value: Any, column: Column) -> str:
+    return "" if _is_missing(value) else printable(format(value, column.format))
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.sub(r"^(?=\s*[=+\-@])", "'", printable(value))
+    return "" if _is_missing(value) else value
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
+
+
+def _markdown_row(cells: list[str]) -> str:
+    escaped = [re.sub(r"[\\|<\[*`]", r"\\\g<0>", cell) for cell in cells]
+    return "| " + " | ".join(escaped) + " |"
 
 
 def _is_missing(value: Any) -> bool:
