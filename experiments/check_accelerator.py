@@ -16,8 +16,8 @@ import numpy as np
 
 from agentrl_jax.cli.main import main as agentrl
 from agentrl_jax.models.layers import paged_attention as paged
-from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
 from agentrl_jax.models.layers.tree_attention import tree_attention
+from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
 from agentrl_jax.parallel.hardware import Chip, local_chip
 from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree

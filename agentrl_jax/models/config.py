@@ -23,7 +23,6 @@ _FIXED = {
     "final_logit_softcapping": None,
     "auto_map": None,
 }
-GEMMA = "gemma3_text"
 _SLIDING = "sliding_attention"
 _FULL = "full_attention"
 _NOT_IN_FILES = ("rope", "sliding", "lora_rank", "lora_alpha")

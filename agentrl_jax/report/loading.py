@@ -96,7 +96,9 @@ def _study_arms(study: StudyFolder, design: Design) -> list[Arm]:
         runs = []
         for seed in design.seeds:
             folder = study.run(name, seed)
-            run = dataclasses.replace(_read(folder), seed=seed, awaits_test=not folder.test.exists())
+            run = dataclasses.replace(
+                _read(folder), seed=seed, awaits_test=not folder.test.exists()
+            )
             if run.records or not run.awaits_test:
                 runs.append(run)
         if runs:

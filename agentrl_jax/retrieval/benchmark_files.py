@@ -27,7 +27,7 @@ class PrepareOptions(Options):
 
 
 def write_benchmarks(options: PrepareOptions) -> dict[str, Any]:
-    """Writes all files or none. Returns, per suite, the tasks by split and source, and the drops."""
+    """Never replaces other data. Returns each suite's counts of tasks, kept and dropped."""
     output = locate(options.output)
     find = functools.partial(benchmarks.fetch, options.source)
     names = [options.suite] if options.suite else list(benchmarks.SUITES)

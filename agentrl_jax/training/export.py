@@ -16,7 +16,6 @@ from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.models import huggingface, tensors
-from agentrl_jax.models.config import GEMMA
 from agentrl_jax.parallel import hardware
 from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.card import base_model_of, model_card
@@ -117,7 +116,7 @@ def _write_adapter(saved: SavedWeights, folder: Path, dtype: str) -> None:
         raise UsageError("The run does not name the adapter's base. Export merged weights.")
     if RunFolder(base).command():
         _log.warning("The adapter's base is a run, %s. Export that too, to serve them.", base)
-    elif saved.config.model_type == GEMMA and huggingface.has_images(base):
+    elif saved.config.family.multimodal_type and huggingface.has_images(base):
         raise UsageError(
             f"PEFT would look for other names in {base}, which has images. Export merged weights."
         )

@@ -114,8 +114,8 @@ class Rope:
 
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     """Turns [L, heads, E] vectors by `Rope.angles`, pairing each head's two halves."""
-    cos, sin = angles
     first, second = jnp.split(x, 2, axis=-1)
+    cos, sin = angles
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 

@@ -87,8 +87,8 @@ def _scores(
     block = mask.ends.shape[1]
     within_block = jnp.arange(q.shape[1])[:, None] % block
     key = j * block + jnp.arange(block)
-    query = i * block + within_block
-    is_seen = (key <= query) & (query < mask.ends[j])
+    is_seen = key <= i * block + within_block
+    is_seen &= i * block + within_block < mask.ends[j]
     if mask.positions is not None:
         is_seen &= mask.positions[i][within_block] < mask.horizons[j]
     return jnp.where(is_seen, contract("hqe,hke->hqk", q, k[j], dtype), HIDDEN)
