@@ -5,7 +5,6 @@ compiles them through a `Replicas`: `MeshReplicas` here, or one built on `jax.pm
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -13,9 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from agentrl_jax.base.errors import UsageError
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip, local_chip
+from agentrl_jax.parallel.mesh import make_mesh
 from agentrl_jax.parallel.sharding import AXES, DATA, FSDP, REPLICA, TENSOR
 
 SAME = PartitionSpec()  # One value for all replicas.
@@ -39,6 +38,9 @@ class Replicas(Protocol):
     def share(self, values: Any) -> Any:
         """Puts a host pytree on the devices. Each gets only its part, by `sharding.specs`."""
 
+    def abstract(self, shapes: Any, specs: Any) -> Any:
+        """The shapes, with the shardings that `specs` stand for."""
+
     def local(self) -> "Replicas":
         """This host's replicas, which need no other host."""
 
@@ -57,6 +59,11 @@ class Replicas(Protocol):
           donate: the arguments whose memory may be reused.
         """
 
+    def compile_whole(
+        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
+    ) -> Callable[..., Any]:
+        """As `compile`, for a body that sees whole arrays. The compiler adds the collectives."""
+
 
 class MeshReplicas:
     """Replicas along the `data` and `fsdp` axes of a mesh, under `jax.jit`."""
@@ -68,101 +75,93 @@ class MeshReplicas:
 
     @classmethod
     def parse(cls, spec: str | None) -> "MeshReplicas":
-        """Reads `--mesh`, for this process's devices and those of the hosts that it has joined."""
+        """Reads the setting `mesh`, for this process's devices and those of the hosts that it has joined."""
         return cls(make_mesh(spec, jax.devices()), local_chip())
 
     def share(self, values: Any) -> Any:
-        return _place(values, self._shardings(sharding.specs(values)))
+        return _place(values, _shardings(self.mesh, sharding.specs(values)))
 
-    def abstract(self, shapes: Any, *, without: str | None = None) -> Any:
-        """What `share` would return, as shapes with shardings."""
-        shardings = self._shardings(sharding.specs(shapes, without=without))
-        return jax.tree.map(lambda x, s: x.update(sharding=s), shapes, shardings)
+    def abstract(self, shapes: Any, specs: Any) -> Any:
+        def placed(shape: jax.ShapeDtypeStruct, place: NamedSharding) -> jax.ShapeDtypeStruct:
+            return shape.update(sharding=place)
+
+        return jax.tree.map(placed, shapes, _shardings(self.mesh, specs))
 
     def local(self) -> "MeshReplicas":
         return MeshReplicas(self.host_mesh(jax.process_index()), self.chip)
 
     def host_mesh(self, host: int) -> Mesh:
         """One host's devices, with all its replicas along `data`."""
-        own = [device for device in self.mesh.devices.flat if device.process_index == host]
-        return Mesh(np.reshape(own, (-1, 1, self.shape[TENSOR])), AXES)
+        devices = [device for device in self.mesh.devices.flat if device.process_index == host]
+        return Mesh(np.reshape(devices, (-1, 1, self.shape[TENSOR])), AXES)
 
     def localize(self, weights: Any) -> Any:
         def rewrap(x: jax.Array, place: NamedSharding) -> jax.Array:
             shards = [shard.data for shard in x.addressable_shards]
             return jax.make_array_from_single_device_arrays(x.shape, place, shards)
 
-        places = self.local()._shardings(sharding.specs(weights, without=FSDP))
+        places = _shardings(self.local().mesh, sharding.specs(weights, without=FSDP))
         return jax.tree.map(rewrap, weights, places)
 
     def compile(
         self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
     ) -> Callable[..., Any]:
+        return self.runner(_jit_per_device, body, inputs, outputs, donate)
+
+    def compile_whole(
+        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
+    ) -> Callable[..., Any]:
+        return self.runner(_jit_whole, body, inputs, outputs, donate)
+
+    def runner(
+        self, jit: Callable, body: Callable, inputs: tuple, outputs: Any, donate: Sequence[int]
+    ) -> Callable[..., Any]:
+        """What runs `body`, as compiled by `jit`, on arguments that every host has."""
         specs, structure = jax.tree.flatten((inputs, outputs))
-        program = _program(self.mesh, self.chip, body, tuple(specs), structure, tuple(donate))
-        places = self._shardings(inputs)
+        program = _shared_program(jit, self.mesh, body, tuple(specs), structure, tuple(donate))
         if not self.mesh.is_multi_process:
             return program
+        places = _shardings(self.mesh, inputs)
         return lambda *arguments: program(*_place(arguments, places))
-
-    def jit(
-        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int]
-    ) -> Any:
-        def on_device(*arguments: Any) -> Any:
-            result = body(*_map_replica_axes(lambda x: x[0], inputs, arguments))
-            return _map_replica_axes(lambda x: x[None], outputs, result)
-
-        on_device.__name__ = getattr(body, "func", body).__name__
-        # Loop counts differ between replicas, which the varying-axes check rejects.
-        mapped = jax.shard_map(
-            on_device, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
-        )
-        return jax.jit(
-            mapped,
-            in_shardings=self._shardings(inputs),
-            out_shardings=self._shardings(outputs),
-            donate_argnums=tuple(donate),
-        )
-
-    def _shardings(self, specs: Any) -> Any:
-        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
 
 @functools.lru_cache(maxsize=_KEPT_PROGRAMS)
-def _program(
-    mesh: Mesh, chip: Chip, body: Callable[..., Any], specs: tuple, structure: Any, donate: tuple
+def _shared_program(
+    jit: Callable, mesh: Mesh, body: Callable, specs: tuple, structure: Any, donate: tuple
 ) -> Callable[..., Any]:
     """Equal bodies share a program. For a small model, tracing takes longer than training."""
     inputs, outputs = jax.tree.unflatten(structure, specs)
-    return MeshReplicas(mesh, chip).jit(body, inputs, outputs, donate)
+    return jit(mesh, body, inputs, outputs, donate)
 
 
-def make_mesh(spec: str | None, devices: Sequence[Any]) -> Mesh:
-    """The mesh for `--mesh`. Neighbours on `tensor`, and then on `fsdp`, share a host."""
-    sizes = mesh_shape(spec, len(devices))
-    count, hosts = math.prod(sizes), len({device.process_index for device in devices})
-    if hosts > 1 and count < len(devices):
-        raise UsageError(f"--mesh={spec} uses {count} of the hosts' {len(devices)} devices.")
-    if hosts > 1 and (len(devices) // hosts) % sizes[-1]:
-        raise UsageError(
-            f"--mesh={spec}: tensor must divide the {len(devices) // hosts} devices of a host."
-        )
-    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
-    return Mesh(np.reshape(ordered[:count], sizes), AXES)
+def _jit_per_device(
+    mesh: Mesh, body: Callable, inputs: tuple, outputs: Any, donate: Sequence[int]
+) -> Any:
+    def on_device(*arguments: Any) -> Any:
+        result = body(*_map_replica_axes(lambda x: x[0], inputs, arguments))
+        return _map_replica_axes(lambda x: x[None], outputs, result)
+
+    on_device.__name__ = getattr(body, "func", body).__name__
+    # Loop counts differ between replicas, which the varying-axes check rejects.
+    mapped = jax.shard_map(
+        on_device, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+    )
+    return _jit_whole(mesh, mapped, inputs, outputs, donate)
 
 
-def mesh_shape(spec: str | None, devices: int) -> list[int]:
-    """The sizes of `AXES`. An axis that is left out has 1, and one of −1 takes the rest."""
-    pairs = [part.strip().partition("=")[::2] for part in (spec or "data=-1").split(",")]
-    given = {name: int(n) for name, n in pairs if name in AXES and (n.isdecimal() or n == "-1")}
-    if len(given) < len(pairs) or 0 in given.values() or list(given.values()).count(-1) > 1:
-        raise UsageError(
-            f"--mesh={spec}: write sizes as in data=2,fsdp=-1,tensor=4, where -1 is the rest."
-        )
-    fixed = abs(math.prod(given.values()))
-    if fixed > devices or (-1 in given.values() and devices % fixed):
-        raise UsageError(f"--mesh={spec} does not fit the {devices} device(s) that there are.")
-    return [devices // fixed if given.get(axis) == -1 else given.get(axis, 1) for axis in AXES]
+def _jit_whole(
+    mesh: Mesh, body: Callable, inputs: tuple, outputs: Any, donate: Sequence[int]
+) -> Any:
+    return jax.jit(
+        body,
+        in_shardings=_shardings(mesh, inputs),
+        out_shardings=_shardings(mesh, outputs),
+        donate_argnums=tuple(donate),
+    )
+
+
+def _shardings(mesh: Mesh, specs: Any) -> Any:
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
 
 
 def has_replica_axis(spec: PartitionSpec) -> bool:

@@ -11,7 +11,6 @@ does nothing, so the same body runs on any mesh and under `jax.pmap`.
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 DATA, FSDP, TENSOR = AXES = "data", "fsdp", "tensor"
@@ -34,13 +33,23 @@ PROJECTIONS = (*_INTO_HEADS, *_OUT_OF_HEADS)
 
 
 def specs(values: Any, *, without: str | None = None) -> Any:
-    """A `PartitionSpec` per leaf of any pytree, such as weights or moments, by the leaf's name."""
+    """A `PartitionSpec` per leaf of a pytree of weights, by the leaf's name."""
 
     def spec(path: tuple, leaf: Any) -> PartitionSpec:
         axes = [None if axis == without else axis for axis in _split(path)]
         return PartitionSpec(*[None] * (leaf.ndim - len(axes)), *axes) if axes else PartitionSpec()
 
     return jax.tree.map_with_path(spec, values)
+
+
+def specs_like(values: Any, params: Any) -> Any:
+    """For an optimiser's state: a leaf with a parameter's name and shape is split as that is."""
+    shapes = {path[-1]: leaf.shape for path, leaf in jax.tree.leaves_with_path(params)}
+
+    def spec(path: tuple, leaf: Any, by_name: PartitionSpec) -> PartitionSpec:
+        return by_name if path and shapes.get(path[-1]) == leaf.shape else PartitionSpec()
+
+    return jax.tree.map_with_path(spec, values, specs(values))
 
 
 def size(axis: str | None) -> int:
@@ -111,12 +120,6 @@ def replica_totals(values: Any) -> Any:
     return jax.tree.map_with_path(
         lambda path, x: total(x, *(axis for axis in REPLICA if axis not in _split(path))), values
     )
-
-
-def global_norm(values: Any) -> jax.Array:
-    """The Euclidean norm of all leaves, over all their shards."""
-    squares = (total(jnp.sum(x * x), *_split(p)) for p, x in jax.tree.leaves_with_path(values))
-    return jnp.sqrt(sum(squares))
 
 
 def _split(path: tuple) -> tuple[str, ...]:

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import html
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,12 @@ import numpy as np
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
-from agentrl_jax.tree.tree import Tree
+from agentrl_jax.runs.drawing import printable, tree_html
+from agentrl_jax.tree.tree import Decode, Tree
 
 Columns = Mapping[str, np.ndarray]
+ADVANTAGE = "advantage"  # A token's is the sum of the columns of this name on all three levels.
+_TREES_DRAWN = 8
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -37,7 +42,43 @@ class Rollout:
     per_token: Columns = dataclasses.field(default_factory=dict)
     per_turn: Columns = dataclasses.field(default_factory=dict)
     per_row: Columns = dataclasses.field(default_factory=dict)
-    decode: Callable[[Sequence[int]], str] | None = None
+    decode: Decode | None = None
+
+    def turn_advantages(self) -> np.ndarray:
+        """[N] each turn's advantage, plus the mean of those of the rows that have it."""
+        totals, counts = np.zeros((2, len(self.tree.parent)), np.float32)
+        for leaf in self.tree.leaves:
+            path = list(self.tree.paths[leaf])
+            totals[path] += self.per_row[ADVANTAGE][leaf]
+            counts[path] += 1
+        return self.per_turn[ADVANTAGE] + totals / np.maximum(counts, 1)
+
+    def described(self) -> dict[str, Any]:
+        """The tree as JSON, with its text, and its credit if it has been given."""
+        nodes = self.tree.described(self.decode)["nodes"]
+        for node in nodes:
+            if episode := self.episodes.get(node["id"]):
+                node["reward"] = float(self.tree.reward[node["id"]])
+                node["end"] = episode.end
+        if "value" in self.per_turn:
+            advantages = self.turn_advantages()
+            for node in nodes:
+                node["value"] = float(self.per_turn["value"][node["id"]])
+                node["advantage"] = float(advantages[node["id"]]) + self._by_token(node["id"])
+        return {"question": self.task.question, "answers": list(self.task.answers), "nodes": nodes}
+
+    def __repr__(self) -> str:
+        return f"Rollout({printable(self.task.question)[:60]!r}, {self.tree!r})"
+
+    def _repr_html_(self) -> str:
+        return tree_html(self.described())
+
+    def _by_token(self, node: int) -> float:
+        """The mean of the advantages that a turn's tokens have by themselves."""
+        if ADVANTAGE not in self.per_token:
+            return 0.0
+        values = self.tree.at_sampled(node, self.per_token[ADVANTAGE]).tolist()
+        return statistics.fmean(values or [0])
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -51,7 +92,6 @@ class Batch:
       temperature: at which the tokens were sampled. The learner scores them at the same.
       response_limit: the most tokens that a response could have had.
       capacity: how many trees were asked for. Credit pads to it, so that it compiles once.
-      stages: the names of the stages that it has passed.
     """
 
     rollouts: tuple[Rollout, ...]
@@ -60,7 +100,6 @@ class Batch:
     temperature: float
     response_limit: int
     capacity: int = 0
-    stages: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rollouts)
@@ -74,3 +113,44 @@ class Batch:
     @property
     def trees(self) -> list[Tree]:
         return [rollout.tree for rollout in self.rollouts]
+
+    def with_rollouts(self, rollouts: Iterable[Rollout]) -> "Batch":
+        return dataclasses.replace(self, rollouts=tuple(rollouts))
+
+    def with_trees(self, trees: Sequence[Tree]) -> "Batch":
+        """The batch with one new tree for each rollout. Columns stay as they are."""
+        pairs = zip(self.rollouts, trees, strict=True)
+        return self.with_rollouts(dataclasses.replace(old, tree=tree) for old, tree in pairs)
+
+    def with_metrics(self, **metrics: float) -> "Batch":
+        return dataclasses.replace(self, metrics=self.metrics | metrics)
+
+    def with_column(self, level: str, name: str, values: Sequence[np.ndarray]) -> "Batch":
+        """The batch with a column added or replaced.
+
+        Args:
+          level: "per_token", "per_turn" or "per_row".
+          name: the column's.
+          values: one array for each rollout, with the shape that `Rollout` gives for the level.
+        """
+        rollouts = []
+        for rollout, column in zip(self.rollouts, values, strict=True):
+            columns = {**getattr(rollout, level), name: column}
+            rollouts.append(dataclasses.replace(rollout, **{level: columns}))
+        return self.with_rollouts(rollouts)
+
+    def __repr__(self) -> str:
+        paths = sum(len(tree.leaves) for tree in self.trees)
+        tokens = self.counts["sampled_tokens"]
+        reward = self.metrics.get("reward", float("nan"))
+        return f"Batch({len(self)} trees, {paths} paths, {tokens} sampled tokens, {reward=:.3f})"
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><code>{html.escape(repr(self))}</code></p>"]
+        for i, rollout in enumerate(self.rollouts[:_TREES_DRAWN]):
+            tag = "<details open>" if i == 0 else "<details>"
+            summary = f"<summary>{html.escape(repr(rollout))}</summary>"
+            parts.append(f"{tag}{summary}{rollout._repr_html_()}</details>")
+        if len(self) > _TREES_DRAWN:
+            parts.append(f"<p>{len(self) - _TREES_DRAWN} more. Index the batch to see one.</p>")
+        return "".join(parts)

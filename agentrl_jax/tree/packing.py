@@ -1,201 +1,205 @@
-"""Cutting and packing trees into sequences in which the model sees each token once."""
+"""Packing trees into sequences in which the model sees each token once."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from agentrl_jax.tree import cutting
+from agentrl_jax.tree.cutting import Piece
+from agentrl_jax.tree.rows import strands_of
 from agentrl_jax.tree.tree import Tree
+from agentrl_jax.tree.turns import NO_CONTEXT, ROOT
 
-NO_ROW = -1
-_MOST_REPEATED = 0.25  # Of a tree's tokens, before its pieces may pass the budget.
+PADDING = -1
 
 
 class Packed(NamedTuple):
-    """Pieces of trees, laid out depth-first in one sequence of L tokens.
+    """Pieces of trees, laid out depth-first by context in one sequence of L tokens.
+
+    Each strand is one of the loss's R rows. The rows that share a token are neighbours, so three
+    integers per token describe them all, and `row_table` makes the table on the device.
 
     Attributes:
       tokens: [L] ids.
-      positions: [L] counted along each token's own path.
+      positions: [L] counted along each token's own context.
       subtree_end: [L] token j is visible to token i when j <= i < subtree_end[j].
-      targets: [L] the sampled tokens, then padding.
-      sources: [L] the index whose hidden state predicts each target. A turn's first token is
-        predicted from the end of its parent, so this is no simple shift.
-      places: [L] each target's index in the buffers of all the packed trees, laid end to end.
-      num_targets: [] how many targets are real.
-      rows: [R] each row's number among all rows of the packed trees, or `NO_ROW`.
-      row_targets: [R, W] where in `targets` each of the row's sampled tokens is; 0 elsewhere.
+      previous: [L] the token whose hidden state predicts each token. That of a turn's first token
+        is the end of its context, so this is no simple shift.
+      sampled: [L] True where the policy chose the token.
+      first_row, end_row: [L] a token is trained in the rows from the first up to the end.
+      column: [L] its place in those rows.
     """
 
-    tokens: np.ndarray
-    positions: np.ndarray
-    subtree_end: np.ndarray
-    targets: np.ndarray
-    sources: np.ndarray
-    places: np.ndarray
-    num_targets: np.ndarray
-    rows: np.ndarray
-    row_targets: np.ndarray
+    tokens: Any
+    positions: Any
+    subtree_end: Any
+    previous: Any
+    sampled: Any
+    first_row: Any
+    end_row: Any
+    column: Any
 
 
-@dataclasses.dataclass
-class _Piece:
-    """Some leaves of one tree, and every node on their paths in depth-first order."""
+class Origins(NamedTuple):
+    """Where a sequence's contents come from, with the arrays of all trees laid end to end.
 
-    tree: Tree
-    rows: dict[int, int] = dataclasses.field(default_factory=dict)  # Leaf to row number.
-    nodes: list[int] = dataclasses.field(default_factory=list)
-    size: int = 0
-    offset: int = 0  # Of the tree's buffer among all.
+    Attributes:
+      token: [L] each token's index among the trees' tokens, or `PADDING`.
+      node: [L] its node's index among the trees' node slots, or `PADDING`.
+      leaf: [R] the index of each row's leaf among the node slots, or `PADDING`.
+    """
+
+    token: np.ndarray
+    node: np.ndarray
+    leaf: np.ndarray
+
+
+class Packing(NamedTuple):
+    """Per micro-batch, arrays with a leading replica axis. `size` counts all real tokens."""
+
+    sequences: list[Packed]
+    origins: list[Origins]
+    size: int
 
 
 def pack(
-    trees: Sequence[Tree], *, budget: int, width: int, replicas: int = 1, longest: int = 0
-) -> tuple[list[list[Packed]], int]:
+    trees: Sequence[Tree],
+    *,
+    budget: int,
+    replicas: int = 1,
+    longest: int = 0,
+    whole_rows: bool = False,
+    turns_once: bool = False,
+) -> Packing:
     """Packs `trees` into micro-batches of one sequence per replica.
 
-    A tree over the budget is cut between leaves, and each piece repeats the prefix it needs.
+    A tree over the budget is cut between strands, and each piece repeats the context it needs.
     Lengths come from a fixed set of buckets, and all other shapes follow from the length.
 
     Args:
-      trees: rows are numbered through them, in the order of `Tree.rows`.
-      budget: most tokens in a sequence. A single longer path gets a longer sequence.
-      width: W, the most response tokens in a row.
+      trees: to pack.
+      budget: most tokens in a sequence. A single longer strand gets a longer sequence.
       replicas: sequences per micro-batch.
       longest: a tree whose pieces would repeat much of it may have sequences up to this long.
-
-    Returns:
-      The micro-batches, and the number of real tokens in them.
+      whole_rows: keep each row in one sequence, even if it has several contexts.
+      turns_once: train each turn in only the first row that has it.
     """
-    first_rows = itertools.accumulate((len(tree.leaves) for tree in trees), initial=0)
-    offsets = itertools.accumulate((len(tree.tokens) for tree in trees), initial=0)
-    longest = min(longest, sum(map(_size, trees)) // replicas)  # More would leave replicas idle.
-    pieces = [
-        dataclasses.replace(piece, offset=offset)
-        for tree, row, offset in zip(trees, first_rows, offsets, strict=False)
-        for piece in _shortest_cut(tree, row, budget, longest)
-    ]
-    sequences = _assign(pieces, budget, replicas)
-    batches = []
+    all_tokens = sum(int(tree.length[list(tree.paths)].sum()) for tree in trees)
+    longest = min(longest, all_tokens // replicas)  # More would leave replicas idle.
+    pieces = []
+    for number, tree in enumerate(trees):
+        strands = strands_of(tree, whole_rows=whole_rows, turns_once=turns_once)
+        pieces += cutting.cut(tree, number, strands, budget=budget, longest=longest)
+    sequences = cutting.spread(pieces, budget, replicas)
+
+    packing = Packing([], [], sum(piece.size for piece in pieces))
     for i in range(0, len(sequences), replicas):
         group = sequences[i : i + replicas]
-        length = max(_length(sequence, budget) for sequence in group)
-        batches.append([_lay_out(sequence, length, min(width, length)) for sequence in group])
-    return batches, sum(piece.size for piece in pieces)
+        length = max(cutting.padded_length(sequence, budget) for sequence in group)
+        layouts = [_Layout(trees, sequence, length) for sequence in group]
+        packing.sequences.append(_stacked([layout.packed for layout in layouts]))
+        packing.origins.append(_stacked([layout.origins for layout in layouts]))
+    return packing
 
 
-def sequence_lengths(budget: int, longest_path: int) -> list[int]:
-    """Every length that `pack` can produce."""
-    longest = next(n for n in _lengths(budget) if n >= max(budget, longest_path))
-    return list(itertools.takewhile(lambda n: n <= longest, _lengths(budget)))
+def row_table(packed: Packed, width: int) -> jax.Array:
+    """[R, width] the index in the sequence of each trained token, and `PADDING` elsewhere."""
+    length = len(packed.tokens)
+    numbers = jnp.where(packed.sampled, jnp.arange(length) + 1, 0)
+    # Summed down its column, a token's number appears at its first row and ends after its last.
+    changes = jnp.zeros((cutting.row_capacity(length) + 1, width), numbers.dtype)
+    changes = changes.at[packed.first_row, packed.column].add(numbers)
+    changes = changes.at[packed.end_row, packed.column].add(-numbers)
+    return jnp.cumsum(changes, axis=0)[:-1] - 1
 
 
-def _row_capacity(length: int) -> int:
-    return min(max(length // 8, 8), 256)
+def gather(by_tree: Sequence[np.ndarray], origins: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The trees' float values at each of `origins`, and 0 in padding."""
+    values = np.concatenate([*by_tree, [0]], dtype=np.float32)
+    return [values[origin] for origin in origins]
 
 
-def _lengths(budget: int) -> Iterator[int]:
-    """One to four quarters of the budget; past it, 1.5, 2, 3, 4, 6, … times the budget."""
-    longer = (factor << doubling for doubling in itertools.count() for factor in (6, 8))
-    return (budget * quarters // 4 for quarters in itertools.chain((1, 2, 3, 4), longer))
+class _Layout:
+    """Fills in one sequence, a piece at a time."""
 
-
-def _length(sequence: Sequence[_Piece], budget: int) -> int:
-    size, rows = sum(p.size for p in sequence), sum(len(p.rows) for p in sequence)
-    lengths = _lengths(budget)
-    return next(n for n in lengths if size <= n and (rows <= _row_capacity(n) or n > budget))
-
-
-def _size(tree: Tree) -> int:
-    return int(tree.length[list(tree.paths)].sum())
-
-
-def _shortest_cut(tree: Tree, first_row: int, budget: int, longest: int) -> list[_Piece]:
-    """The cut into the shortest pieces that repeat little, or else into the longest allowed."""
-    for limit in sequence_lengths(budget, max([longest, *map(tree.path_length, tree.leaves)])):
-        if limit >= budget:
-            pieces = list(_cut(tree, first_row, limit, _row_capacity(budget)))
-            if sum(piece.size for piece in pieces) <= (1 + _MOST_REPEATED) * _size(tree):
-                break
-    return pieces
-
-
-def _cut(tree: Tree, first_row: int, limit: int, most_rows: int) -> Iterator[_Piece]:
-    lengths = tree.length.tolist()
-    row_of = {leaf: first_row + i for i, leaf in enumerate(tree.leaves)}
-    piece, previous = _Piece(tree), set[int]()
-    for path in sorted(tree.paths[leaf] for leaf in tree.leaves):  # Depth-first.
-        new = [node for node in path if node not in previous]
-        too_long = piece.size + sum(lengths[node] for node in new) > limit
-        if piece.rows and (too_long or len(piece.rows) == most_rows):
-            yield piece
-            piece, new = _Piece(tree), list(path)
-        piece.rows[path[-1]] = row_of[path[-1]]
-        piece.nodes += new
-        piece.size += sum(lengths[node] for node in new)
-        previous = set(path)
-    if piece.rows:
-        yield piece
-
-
-def _assign(pieces: Sequence[_Piece], budget: int, replicas: int) -> list[list[_Piece]]:
-    """Spreads the pieces evenly over the fewest micro-batches that hold them, longest first."""
-    pieces = sorted(pieces, key=lambda piece: -piece.size)
-    count = -(-sum(min(piece.size, budget) for piece in pieces) // (budget * replicas)) * replicas
-    while True:
-        sequences: list[list[_Piece]] = [[] for _ in range(count)]
-        sizes = [0] * count
+    def __init__(self, trees: Sequence[Tree], pieces: Sequence[Piece], length: int):
+        index = np.arange(length, dtype=np.int32)
+        self.packed = Packed(
+            tokens=np.zeros(length, np.int32),
+            positions=np.zeros(length, np.int32),
+            subtree_end=index + 1,  # Padding sees only itself.
+            previous=np.maximum(index - 1, 0),
+            sampled=np.zeros(length, bool),
+            first_row=np.zeros(length, np.int16),
+            end_row=np.zeros(length, np.int16),
+            column=np.zeros(length, np.int32),
+        )
+        self.origins = Origins(
+            token=np.full(length, PADDING, np.int32),
+            node=np.full(length, PADDING, np.int32),
+            leaf=np.full(cutting.row_capacity(length), PADDING, np.int32),
+        )
+        self._next_token = self._next_row = 0
+        first_tokens = [0, *itertools.accumulate(len(tree.tokens) for tree in trees)]
+        first_nodes = [0, *itertools.accumulate(len(tree.parent) for tree in trees)]
         for piece in pieces:
-            i = sizes.index(min(sizes))
-            sequences[i].append(piece)
-            sizes[i] += piece.size
-        if all(len(s) <= 1 or _length(s, budget) <= budget for s in sequences):
-            return sorted(sequences, key=lambda sequence: -sum(p.size for p in sequence))
-        count += replicas
+            tree = trees[piece.number]
+            spans = self._add_tokens(tree, piece)
+            self._add_rows(tree, piece, spans, first_nodes[piece.number])
+            for node, span in spans.items():
+                first = first_tokens[piece.number] + tree.start[node]
+                self.origins.token[span] = first + index[: tree.length[node]]
+                self.origins.node[span] = first_nodes[piece.number] + node
 
-
-def _lay_out(pieces: Sequence[_Piece], length: int, width: int) -> Packed:
-    tokens, positions, stored = np.zeros((3, length), np.int32)
-    sampled = np.zeros(length, bool)
-    index = np.arange(length, dtype=np.int32)
-    subtree_end, previous = index + 1, index - 1  # Padding sees only itself.
-    rows = np.full(_row_capacity(length), NO_ROW, np.int32)
-    row_tokens = np.zeros((len(rows), width), np.int32)
-    at = row = 0
-    for piece in pieces:
-        tree = piece.tree
-        parents, starts, lengths = tree.parent.tolist(), tree.start.tolist(), tree.length.tolist()
+    def _add_tokens(self, tree: Tree, piece: Piece) -> dict[int, slice]:
+        """Returns where each of the piece's nodes now lies."""
+        packed = self.packed
         spans: dict[int, slice] = {}
-        path_end, last_token, end = dict[int, int](), dict[int, int](), dict[int, int]()
+        subtree_end: dict[int, int] = {}
+        next_position = {NO_CONTEXT: 0}
+        last_token = {NO_CONTEXT: 0}
         for node in sorted(piece.nodes, key=tree.contexts.__getitem__):
-            parent, start, count = parents[node], starts[node], lengths[node]
-            span = spans[node] = slice(at, at + count)
-            continues = len(tree.contexts[node]) > 1
-            first = path_end[parent] if continues else 0
-            tokens[span] = tree.tokens[start : start + count]
-            sampled[span] = tree.sampled[start : start + count]
-            stored[span] = piece.offset + start + index[:count]
-            positions[span] = index[first : first + count]
-            if count and continues:
-                previous[at] = last_token[parent]
-            at += count
-            path_end[node] = first + count
-            last_token[node] = at - 1 if count else last_token[parent]
-            end.update(dict.fromkeys(tree.contexts[node], at))
+            context, count = int(tree.context[node]), int(tree.length[node])
+            span = slice(self._next_token, self._next_token + count)
+            packed.tokens[span] = tree.tokens[tree.span(node)]
+            packed.sampled[span] = tree.sampled[tree.span(node)]
+            packed.positions[span] = next_position[context] + np.arange(count)
+            if count:
+                packed.previous[span.start] = last_token[context]
+            spans[node] = span
+            next_position[node] = next_position[context] + count
+            last_token[node] = span.stop - 1 if count else last_token[context]
+            subtree_end.update(dict.fromkeys(tree.contexts[node], span.stop))
+            self._next_token = span.stop
         for node, span in spans.items():
-            subtree_end[span] = end[node]
-        for leaf, number in piece.rows.items():
-            response = np.concatenate([index[spans[node]] for node in tree.paths[leaf][1:]])[:width]
-            rows[row], row_tokens[row, : len(response)] = number, response
-            row += 1
-    trained = np.flatnonzero(sampled)
-    targets, sources, places, target_at = np.zeros((4, length), np.int32)
-    targets[: len(trained)], sources[: len(trained)] = tokens[trained], previous[trained]
-    places[: len(trained)], target_at[trained] = stored[trained], index[: len(trained)]
-    count = np.array(len(trained), np.int32)
-    row_targets = target_at[row_tokens]
-    return Packed(
-        tokens, positions, subtree_end, targets, sources, places, count, rows, row_targets
-    )
+            packed.subtree_end[span] = subtree_end[node]
+        return spans
+
+    def _add_rows(self, tree: Tree, piece: Piece, spans: dict[int, slice], first_node: int) -> None:
+        first_row: dict[int, int] = {}
+        end_row: dict[int, int] = {}
+        first_column: dict[int, int] = {}
+        for strand in sorted(piece.strands):  # Those that share a turn become neighbours.
+            column = 0
+            for node in strand.nodes:
+                first_column[node] = column
+                if node != ROOT:
+                    column += int(tree.length[node])
+            for node in strand.trained:
+                first_row.setdefault(node, self._next_row)
+                end_row[node] = self._next_row + 1
+            self.origins.leaf[self._next_row] = first_node + strand.leaf
+            self._next_row += 1
+        for node in first_row:
+            span = spans[node]
+            self.packed.first_row[span] = first_row[node]
+            self.packed.end_row[span] = end_row[node]
+            self.packed.column[span] = first_column[node] + np.arange(tree.length[node])
+
+
+def _stacked(values: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *values)

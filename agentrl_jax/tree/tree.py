@@ -3,15 +3,18 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from agentrl_jax.runs.drawing import tree_html
 from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, NODE_DATA, ROOT, Turns
 
-_TYPES = {float: np.float32, int: np.int32, bool: np.bool_}
+Decode = Callable[[Sequence[int]], str]
+_DTYPES = {float: np.float32, int: np.int32, bool: np.bool_}
+_PER_NODE = ("parent", "context", "entropy", "reward", "data", "annotations", "start", "length")
 
 
 @dataclasses.dataclass
@@ -54,26 +57,12 @@ class Node:
         self.logprobs += [0.0] * len(tokens)
 
 
-class Rows(NamedTuple):
-    """One row per leaf: the response along its path, cut or padded to W tokens.
-
-    Attributes:
-      leaf: [R] the row's leaf.
-      node: [R, W] the node that owns each token; the root in padding.
-      mask: [R, W] True on sampled tokens.
-      place: [R, W] each token's index in the tree's buffer; 0 in padding.
-    """
-
-    leaf: np.ndarray
-    node: np.ndarray
-    mask: np.ndarray
-    place: np.ndarray
-
-
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Tree:
-    """N node slots and a flat buffer of T tokens, in NumPy. A child's id exceeds its parent's.
+    """N node slots and a flat buffer of T tokens, in NumPy.
+
+    A node's id exceeds those of its parent and its context.
 
     Attributes:
       parent, entropy, reward, data, annotations: [N] arrays, as in `Turns`.
@@ -100,40 +89,50 @@ class Tree:
     def build(cls, nodes: Mapping[int, Node], slots: int) -> "Tree":
         """Freezes `nodes`, keyed by id, into a tree of `slots` node slots."""
         parent = np.full(slots, NO_PARENT, np.int32)
+        context = np.full(slots, NO_CONTEXT, np.int32)
         start, length = np.zeros((2, slots), np.int32)
         entropy, reward = np.zeros((2, slots), np.float32)
-        data: Any = {name: np.zeros(slots, _TYPES[kind]) for name, kind in NODE_DATA.items()}
+        data: Any = {name: np.zeros(slots, _DTYPES[kind]) for name, kind in NODE_DATA.items()}
         annotations: dict[str, np.ndarray] = {}
-        whole, context = Node(NO_PARENT), np.full(slots, NO_CONTEXT, np.int32)
+        buffer = Node(NO_PARENT)
         for i, node in sorted(nodes.items()):
-            parent[i], reward[i] = node.parent, node.reward
+            parent[i] = node.parent
             context[i] = node.parent if node.context is None else node.context
-            for name, value in (
-                node.data
-                | {"tokens": sum(node.sampled), "role": node.role, "version": node.version}
-            ).items():
+            reward[i] = node.reward
+            sampled_count = sum(node.sampled)
+            derived = {"tokens": sampled_count, "role": node.role, "version": node.version}
+            for name, value in (node.data | derived).items():
                 data[name][i] = value
             for name, value in node.annotations.items():
                 annotations.setdefault(name, np.zeros(slots, np.float32))[i] = value
-            start[i], length[i] = len(whole.tokens), len(node.tokens)
-            if count := data["tokens"][i]:
-                entropy[i] = -sum(node.logprobs) / count
+            if sampled_count:
+                entropy[i] = -sum(node.logprobs) / data["tokens"][i]
             elif i != ROOT:
                 entropy[i] = entropy[node.parent]
-            whole.tokens += node.tokens
-            whole.sampled += node.sampled
-            whole.logprobs += node.logprobs
-        buffer = (
-            np.array(whole.tokens, np.int32),
-            np.array(whole.sampled, bool),
-            np.array(whole.logprobs, np.float32),
+            start[i] = len(buffer.tokens)
+            length[i] = len(node.tokens)
+            buffer.tokens += node.tokens
+            buffer.sampled += node.sampled
+            buffer.logprobs += node.logprobs
+        return cls(
+            parent=parent,
+            entropy=entropy,
+            reward=reward,
+            data=data,
+            annotations=annotations,
+            context=context,
+            start=start,
+            length=length,
+            tokens=np.array(buffer.tokens, np.int32),
+            sampled=np.array(buffer.sampled, bool),
+            logprobs=np.array(buffer.logprobs, np.float32),
         )
-        return cls(parent, entropy, reward, data, annotations, context, start, length, *buffer)
 
     @property
     def turns(self) -> Turns:
-        own: Any = {"parent": self.parent, "entropy": self.entropy, "reward": self.reward}
-        return Turns(**own | self.data, annotations=self.annotations)
+        """The tree as branching and credit functions see it."""
+        fields: Any = {"parent": self.parent, "entropy": self.entropy, "reward": self.reward}
+        return Turns(**fields, **self.data, annotations=self.annotations)
 
     @property
     def sampled_counts(self) -> np.ndarray:
@@ -141,23 +140,7 @@ class Tree:
 
     def nodes(self) -> dict[int, Node]:
         """What `build` would make this tree of."""
-
-        def node(i: int) -> Node:
-            spans = (x[self.span(i)].tolist() for x in (self.tokens, self.sampled, self.logprobs))
-            data, notes = (
-                {k: x[i].item() for k, x in d.items()} for d in (self.data, self.annotations)
-            )
-            own = (
-                float(self.reward[i]),
-                None if self.context[i] == self.parent[i] else int(self.context[i]),
-                data["role"],
-                data["version"],
-                data,
-                notes,
-            )
-            return Node(int(self.parent[i]), *spans, *own)  # type: ignore[call-arg]
-
-        return {i: node(i) for i in self.paths}
+        return {i: self._node(i) for i in self.paths}
 
     @functools.cached_property
     def paths(self) -> dict[int, tuple[int, ...]]:
@@ -170,43 +153,28 @@ class Tree:
 
     @functools.cached_property
     def contexts(self) -> dict[int, tuple[int, ...]]:
-        """For each node in use, the end of its path that it sees."""
+        """For each node, the nodes whose tokens it sees, ending with itself."""
         contexts: dict[int, tuple[int, ...]] = {}
-        for node in self.paths:
-            seen = contexts.get(int(self.context[node]), ())
-            contexts[node] = (*seen, node)
+        for node, context in enumerate(self.context.tolist()):
+            contexts[node] = (node,) if context == NO_CONTEXT else (*contexts[context], node)
         return contexts
 
     @functools.cached_property
     def leaves(self) -> list[int]:
-        """The leaves in breadth-first order, which is the order of the rows."""
+        """The leaves in breadth-first order."""
         leaves = self.paths.keys() - {ROOT, *self.parent.tolist()}
         return sorted(leaves, key=lambda leaf: (len(self.paths[leaf]), self.paths[leaf]))
 
     def span(self, node: int) -> slice:
         return slice(self.start[node], self.start[node] + self.length[node])
 
+    def at_sampled(self, node: int, values: np.ndarray) -> np.ndarray:
+        """Those of [T] `values` that belong to the tokens that `node` sampled."""
+        return values[self.span(node)][self.sampled[self.span(node)]]
+
     def path_length(self, node: int) -> int:
         """Tokens from the start of the prompt to the end of `node`."""
-        return int(sum(self.length[n] for n in self.paths[node]))
-
-    def rows(self, width: int) -> Rows:
-        shape = len(self.leaves), width
-        rows = Rows(
-            np.array(self.leaves, np.int32),
-            np.full(shape, ROOT, np.int32),
-            np.zeros(shape, bool),
-            np.zeros(shape, np.int32),
-        )
-        for row, leaf in enumerate(self.leaves):
-            at = 0
-            for node in self.paths[leaf][1:]:
-                start, count = int(self.start[node]), min(int(self.length[node]), width - at)
-                rows.node[row, at : at + count] = node
-                rows.mask[row, at : at + count] = self.sampled[start : start + count]
-                rows.place[row, at : at + count] = np.arange(start, start + count)
-                at += count
-        return rows
+        return int(self.length[list(self.paths[node])].sum())
 
     def keep(self, leaves: Collection[int]) -> "Tree":
         """The tree without the paths that lead to none of `leaves`."""
@@ -222,21 +190,11 @@ class Tree:
         tree = self
         if len(self.leaves) > count:
             tree = self.keep(rng.choice(self.leaves, count, replace=False).tolist())
-        copies = count - len(tree.leaves) if tree.leaves else 0
-        source = np.full(count, ROOT)
-        source[:copies] = tree.leaves[-1:] * copies
-        index = np.concatenate([np.arange(len(tree.parent)), source])
-        per_node = (
-            "parent",
-            "entropy",
-            "reward",
-            "data",
-            "annotations",
-            "context",
-            "start",
-            "length",
-        )
-        arrays = {name: getattr(tree, name) for name in per_node}
+        copied = np.full(count, ROOT)  # A copy of the root has no parent, so its slot is unused.
+        if tree.leaves:
+            copied[: count - len(tree.leaves)] = tree.leaves[-1]
+        index = np.concatenate([np.arange(len(tree.parent)), copied])
+        arrays = {name: getattr(tree, name) for name in _PER_NODE}
         return dataclasses.replace(tree, **jax.tree.map(lambda x: x[index], arrays))
 
     def thin(self, count: int, rng: np.random.Generator) -> "Tree":
@@ -246,6 +204,61 @@ class Tree:
             by_origin[self.data["origin"][leaf]].append(leaf)
         return self.keep([leaf for leaves in by_origin.values() for leaf in leaves[:count]])
 
+    def described(self, decode: Decode | None = None) -> dict[str, Any]:
+        """The tree as JSON, with each node's text split into sampled and given parts.
+
+        Without `decode`, a part's text is its number of tokens.
+        """
+        nodes = [
+            {
+                "id": node,
+                "parent": None if node == ROOT else int(self.parent[node]),
+                "parts": self._parts(node, decode or _counted),
+                "entropy": float(self.entropy[node]),
+                "value": None,
+                "advantage": None,
+                "reward": float(self.reward[node]) if node in self.leaves else None,
+                "turn_reward": float(self.data["turn_reward"][node]),
+                "fresh": node != ROOT and bool(self.context[node] == NO_CONTEXT),
+                "end": None,
+            }
+            for node in self.paths
+        ]
+        return {"question": "", "answers": [], "nodes": nodes}
+
+    def __repr__(self) -> str:
+        tokens = self.length[list(self.paths)].sum()
+        return f"Tree({len(self.leaves)} paths, {len(self.paths) - 1} turns, {tokens} tokens)"
+
+    def _repr_html_(self) -> str:
+        return tree_html(self.described())
+
+    def _node(self, i: int) -> Node:
+        span = self.span(i)
+        continues_parent = self.context[i] == self.parent[i]
+        return Node(
+            parent=int(self.parent[i]),
+            tokens=self.tokens[span].tolist(),
+            sampled=self.sampled[span].tolist(),
+            logprobs=self.logprobs[span].tolist(),
+            reward=float(self.reward[i]),
+            context=None if continues_parent else int(self.context[i]),
+            role=int(self.data["role"][i]),
+            version=int(self.data["version"][i]),
+            data={name: values[i].item() for name, values in self.data.items()},
+            annotations={name: values[i].item() for name, values in self.annotations.items()},
+        )
+
+    def _parts(self, node: int, decode: Decode) -> list[dict[str, Any]]:
+        tokens = self.tokens[self.span(node)]
+        sampled = self.sampled[self.span(node)]
+        cuts = np.flatnonzero(np.diff(sampled)) + 1
+        return [
+            {"sampled": bool(flags[0]), "text": decode(ids.tolist())}
+            for ids, flags in zip(np.split(tokens, cuts), np.split(sampled, cuts), strict=True)
+            if len(ids)
+        ]
+
 
 def fork_point(parent: int) -> int:
     """Where a pick with this parent is continued: it gets a sibling, and the root a new chain."""
@@ -254,9 +267,13 @@ def fork_point(parent: int) -> int:
 
 def stack_turns(trees: Sequence[Turns], count: int) -> Turns:
     """[count, N] arrays with the annotations of all, padded with trees that have no turn."""
-    blank = dict.fromkeys(
-        {name for tree in trees for name in tree.annotations}, np.zeros_like(trees[0].reward)
-    )
+    names = {name for tree in trees for name in tree.annotations}
+    blank = dict.fromkeys(names, np.zeros_like(trees[0].reward))
     filled = [dataclasses.replace(tree, annotations=blank | tree.annotations) for tree in trees]
-    empty = dataclasses.replace(filled[0], parent=0 * trees[0].parent + NO_PARENT)
-    return jax.tree.map(lambda *x: np.stack(x), *filled, *[empty] * (count - len(trees)))
+    no_parents: Any = np.full_like(trees[0].parent, NO_PARENT)
+    padding = [dataclasses.replace(filled[0], parent=no_parents)] * (count - len(trees))
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *filled, *padding)
+
+
+def _counted(tokens: Sequence[int]) -> str:
+    return f"[{len(tokens)} tokens]"

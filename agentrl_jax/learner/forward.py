@@ -1,0 +1,79 @@
+"""The model's pass over one packed sequence: a pure function for one device."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from agentrl_jax.learner.state import VALUE_HEAD
+from agentrl_jax.models import decoder
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.logprobs import token_logprobs
+from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.parallel.hardware import Chip
+from agentrl_jax.tree.packing import Packed
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """How the learner runs the model. Longer sequences than `keep_tokens` recompute each layer."""
+
+    config: ModelConfig
+    dtype: str
+    keep_tokens: int
+    chip: Chip | None = None
+
+
+class Outputs(NamedTuple):
+    """[L] at each sampled token: its log-probability, and maybe the entropy and value before it."""
+
+    logprobs: Any
+    entropy: Any
+    values: Any
+
+
+def run_model(
+    forward: Forward, weights: Params, packed: Packed, *, temperature: float, entropy: bool = False
+) -> Outputs:
+    """Runs the model on `packed`, with its head only at the sampled tokens. Others get 0."""
+    packed = jax.tree.map(jnp.asarray, packed)
+    length = len(packed.tokens)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, _: None, size: Any) -> tuple[Any, None]:
+        window = None if size is None else (packed.positions, size)
+        attended = tree_attention(
+            q, k, v, packed.subtree_end, window=window, dtype=forward.dtype, chip=forward.chip
+        )
+        return attended, None
+
+    hidden = decoder.forward(
+        forward.config,
+        weights,
+        packed.tokens,
+        packed.positions,
+        attend,
+        dtype=forward.dtype,
+        rematerialize=length > forward.keep_tokens,
+    )
+    # The sampled tokens move to the front, so that the head can stop after them.
+    (targets,) = jnp.nonzero(packed.sampled, size=length)
+    before_targets = hidden[packed.previous[targets]]
+    with jax.named_scope("logits"):
+        logprobs, entropies = token_logprobs(
+            before_targets,
+            decoder.output_weights(weights),
+            packed.tokens[targets],
+            packed.sampled.sum(),
+            dtype=forward.dtype,
+            temperature=temperature,
+            entropy=entropy,
+        )
+    values = None
+    if VALUE_HEAD in weights:
+        head = weights[VALUE_HEAD]
+        values = (before_targets * head[:-1]).sum(axis=1) + head[-1]
+    place = jnp.cumsum(packed.sampled) - 1
+    by_target = Outputs(logprobs, entropies, values)
+    return jax.tree.map(lambda x: jnp.where(packed.sampled, x[place], 0), by_target)

@@ -1,0 +1,181 @@
+"""The optimisers that settings can name, and the schedule of their learning rate."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from agentrl_jax.base.bound import Bound
+from agentrl_jax.base.errors import UsageError, blamed
+from agentrl_jax.base.imports import json_object, load
+from agentrl_jax.base.options import Options, option
+from agentrl_jax.learner.state import VALUE_HEAD
+from agentrl_jax.models.decoder import Params
+
+Optimizer = optax.GradientTransformation
+
+
+def _adafactor(learning_rate: Any, weight_decay: float, **settings: Any) -> Optimizer:
+    # Its own decay ignores the learning rate, and would shrink the weights by 1% in each update.
+    decay = learning_rate * weight_decay
+    return optax.adafactor(learning_rate, weight_decay_rate=decay, **settings)
+
+
+def _muon(learning_rate: Any, weight_decay: float, **settings: Any) -> Optimizer:
+    return optax.contrib.muon(
+        learning_rate,
+        weight_decay=weight_decay,
+        adam_weight_decay=weight_decay,
+        muon_weight_dimension_numbers=_layer_matrices,
+        **settings,
+    )
+
+
+def _layer_matrices(params: Params) -> Any:
+    """Muon takes each layer's matrices, [layers, out, in]. AdamW takes embeddings and vectors."""
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
+    return jax.tree.map(lambda x: matrix if x.ndim == 3 else None, params)
+
+
+def _sgd(learning_rate: Any, weight_decay: float, **settings: Any) -> Optimizer:
+    decay = optax.add_decayed_weights(weight_decay)
+    return optax.chain(decay, optax.sgd(learning_rate, **settings))
+
+
+# Each with the names under which it takes Adam's settings.
+OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], dict[str, str]]] = {
+    "adamw": (optax.adamw, {"adam_beta1": "b1", "adam_beta2": "b2", "adam_epsilon": "eps"}),
+    "adafactor": (_adafactor, {}),
+    "lion": (optax.lion, {"adam_beta1": "b1", "adam_beta2": "b2"}),
+    "muon": (_muon, {"adam_beta1": "adam_b1", "adam_beta2": "adam_b2", "adam_epsilon": "eps"}),
+    "sgd": (_sgd, {}),
+}
+_ADAM = ("adam_beta1", "adam_beta2", "adam_epsilon")
+_DECAY = ("decay_steps", "min_learning_rate")
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerOptions(Options):
+    learning_rate: float = option(1e-6, "The learning rate after the warm-up.", low=0)
+    optimizer: str = option(
+        "adamw",
+        f"One of {', '.join(OPTIMIZERS)}, or a package.module:function that takes the learning "
+        "rate and returns an optax optimiser.",
+        objects=True,
+    )
+    optimizer_args: str | None = option(
+        None, "A JSON object of more arguments for the optimiser's function.", objects=True
+    )
+    adam_beta1: float | None = option(
+        None, "The first decay of adamw, lion and muon's Adam. If unset it is 0.9.", low=0, high=1
+    )
+    adam_beta2: float | None = option(
+        None, "Their second decay. If unset it is 0.999, or 0.99 for lion.", low=0, high=1
+    )
+    adam_epsilon: float | None = option(
+        None, "Added to the divisor of adamw and muon. If unset it is 1e-8.", low=0
+    )
+    weight_decay: float = option(0.01, "Is multiplied by the learning rate.", low=0)
+    max_grad_norm: float = option(1.0, "Larger gradients are scaled down to this.", low=1e-12)
+    warmup_steps: int = option(0, "Steps over which the learning rate rises from 0.", low=0)
+    lr_schedule: str = option(
+        "constant", "How the rate falls after that.", choices=["constant", "linear", "cosine"]
+    )
+    decay_steps: int | None = option(
+        None, "The step after which it is at its floor. If unset it is the first `steps`.", low=1
+    )
+    min_learning_rate: float = option(0.0, "The floor to which the rate falls.", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_learning_rate > self.learning_rate:
+            raise UsageError("`min_learning_rate` must not be above `learning_rate`.")
+
+    def rate(self, step: int) -> float:
+        """The learning rate of all updates of a step, from 1."""
+        peak_step = max(self.warmup_steps, 1)
+        if step <= peak_step:
+            return self.learning_rate * (step / peak_step)
+        if self.lr_schedule == "constant":
+            return self.learning_rate
+        assert self.decay_steps
+        done = min((step - peak_step) / max(self.decay_steps + 1 - peak_step, 1), 1)
+        left = 1 - done if self.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
+
+    def unread(self) -> set[str]:
+        """The settings that this optimiser and schedule have no use for."""
+        names = set(_DECAY) if self.lr_schedule == "constant" else set()
+        if self.optimizer in OPTIMIZERS:
+            return names | set(_ADAM) - OPTIMIZERS[self.optimizer][1].keys()
+        return names | set(_ADAM) | {"weight_decay"} - self._function().keywords.keys()
+
+    def build(self, critic_learning_rate: float | None = None) -> Optimizer:
+        """Clipping, then the optimiser. Its `update` takes the keyword `learning_rate`.
+
+        Args:
+          critic_learning_rate: if set, Adam trains the value head at this constant rate.
+        """
+        function = self._function()
+        try:
+            with blamed(f"`optimizer={self.optimizer}`"):
+                made = function(self.learning_rate)
+        except UsageError as error:
+            raise UsageError(f"{error} Check it, and `optimizer_args`.") from error
+        if not isinstance(made, Optimizer):
+            raise UsageError(f"`optimizer={self.optimizer}` gave {made!r:.60}, not an optimiser.")
+        return _clipped(function, self.max_grad_norm, critic_learning_rate)
+
+    def _function(self) -> functools.partial:
+        """From a learning rate to the optimiser."""
+        arguments = json_object(self.optimizer_args, "optimizer_args")
+        settings: dict[str, Any] = {"weight_decay": self.weight_decay}
+        if self.optimizer in OPTIMIZERS:
+            function, adam_names = OPTIMIZERS[self.optimizer]
+            for name, parameter in adam_names.items():
+                if getattr(self, name) is not None:
+                    settings[parameter] = getattr(self, name)
+        elif isinstance(self.optimizer, str) and ":" not in self.optimizer:
+            choices = f"{', '.join(OPTIMIZERS)} or package.module:function"
+            raise UsageError(f"`optimizer={self.optimizer}`: use {choices}.")
+        else:
+            function = load(self.optimizer, "optimizer")
+            if not callable(function):
+                raise UsageError(f"`optimizer={self.optimizer}` must be a function of the rate.")
+            if "weight_decay" not in inspect.signature(function).parameters:
+                settings = {}
+        if arguments:  # JSON may not be hashable.
+            return functools.partial(function, **settings | arguments)
+        return Bound(function, **settings)
+
+
+@functools.lru_cache
+def _clipped(
+    function: Callable[..., Optimizer], max_norm: float, critic_rate: float | None
+) -> Optimizer:
+    """Equal settings give the same object, and so share a compiled program."""
+
+    def init(params: Params) -> optax.OptState:
+        return function(1.0).init(params)
+
+    # The rate follows the run's steps, which have different numbers of updates.
+    def update(
+        gradient: Any, state: optax.OptState, params: Any = None, **extra_args: Any
+    ) -> tuple[Any, optax.OptState]:
+        optimizer = optax.with_extra_args_support(function(extra_args.pop("learning_rate")))
+        return optimizer.update(gradient, state, params, **extra_args)
+
+    optimizer: Any = optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    if critic_rate is not None:
+        parts = {"policy": optimizer, "critic": optax.adam(critic_rate)}
+        optimizer = optax.partition(parts, _policy_or_critic)
+    return optax.chain(optax.clip_by_global_norm(max_norm), optimizer)
+
+
+def _policy_or_critic(params: Params) -> dict[str, str]:
+    return {name: "critic" if name == VALUE_HEAD else "policy" for name in params}

@@ -1,0 +1,42 @@
+"""What training changes."""
+
+from typing import NamedTuple
+
+import optax
+
+from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import Params
+
+VALUE_HEAD = "value_head"  # [D + 1] weights, and a bias, on the policy's last hidden state.
+
+
+class TrainState(NamedTuple):
+    """The weights that training changes, and the optimiser's state. It is a pytree.
+
+    `state.policy` is what a sampler takes.
+
+    Attributes:
+      params: the trained weights, in float32. With LoRA, only the adapter. They may include a
+        "value_head". The weights under "layers" have a leading axis over the layers.
+      optimizer: the optax state.
+      reference: the starting weights, if the objective or an adapter needs them.
+    """
+
+    params: Params
+    optimizer: optax.OptState
+    reference: Params | None = None
+
+    @property
+    def base(self) -> Params | None:
+        """What the trained weights adapt, if they are an adapter."""
+        return None if "embed_tokens" in self.params else self.reference
+
+    @property
+    def with_critic(self) -> Params:
+        """The policy's weights, and the value head if there is one."""
+        return lora.attach(self.base, self.params) if self.base else self.params
+
+    @property
+    def policy(self) -> Params:
+        """The weights to sample and score with, including any adapter. Nothing is copied."""
+        return {name: x for name, x in self.with_critic.items() if name != VALUE_HEAD}
