@@ -260,10 +260,9 @@ class Learner:
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         """`apply`, compiled for the mesh. It consumes `state`."""
         loss = np.float32(sum(part.loss for part in sums))
-        with blamed("The optimiser"):
-            params, optimizer, metrics = self._apply(
-                state.params, state.optimizer, gradient, loss, extra_args
-            )
+        params, optimizer, metrics = self._apply(
+            state.params, state.optimizer, gradient, loss, extra_args
+        )
         return TrainState(params, optimizer, state.reference), metrics
 
     def _state_shapes(self) -> TrainState:
@@ -303,15 +302,17 @@ class Learner:
 
     def _scaled_by_entropy(self, weights: Params, minibatch: MiniBatch) -> MiniBatch:
         """The statistics are those of the whole mini-batch's rows, under the current weights."""
-        entropies, in_rows = [], []
+        entropies, row_counts = [], []
         for micro in minibatch.micro_batches:
             packed = micro.packed
             outputs = self.scorer.packed(weights, packed, micro.temperature, entropy=True)
             entropies.append(hosts.fetch(outputs.entropy))
-            row_counts = np.where(packed.sampled, packed.end_row - packed.first_row, 0)
-            in_rows.append(np.repeat(entropies[-1].ravel(), row_counts.ravel()))
-        population = np.concatenate([*in_rows, []])
-        scales = [groups.entropy_factors(x, population).astype(np.float32) for x in entropies]
+            row_counts.append(np.where(packed.sampled, packed.end_row - packed.first_row, 0))
+        # Along the tokens, so that each micro-batch's part is a slice.
+        entropy = np.concatenate(entropies, axis=1)
+        factors = groups.entropy_factors(entropy, np.concatenate(row_counts, axis=1))
+        ends = np.cumsum([part.shape[1] for part in entropies])
+        scales = np.split(factors.astype(np.float32), ends[:-1], axis=1)
         return minibatch.with_column("advantage_scale", scales)
 
 

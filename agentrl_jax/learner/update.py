@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from agentrl_jax import estimators
+from agentrl_jax.base.errors import blamed
 from agentrl_jax.estimators.rows import UNTRAINED
 from agentrl_jax.learner.forward import Forward, Outputs, run_model
 from agentrl_jax.learner.minibatch import MicroBatch
@@ -47,7 +48,8 @@ def gradient(
             entropy="entropy" in objective.columns,
         )
         rows = _as_rows(micro, outputs, objective.aggregation)
-        value = objective(rows)
+        with blamed("The loss"):
+            value = objective(rows)
         count = (rows["turn_ids"] != UNTRAINED).sum()
         # A mean over no tokens may be NaN.
         over_tokens = {name: jnp.where(count, x * count, 0) for name, x in value.means.items()}
@@ -90,9 +92,10 @@ def apply(
     It must see whole arrays. Within `shard_map`, a norm would be that of one shard.
     """
     norm = optax.tree.norm(gradient)
-    changes, new_state = optax.with_extra_args_support(optimizer).update(
-        gradient, optimizer_state, params, **{"value": loss, **extra_args}
-    )
+    with blamed("The optimiser"):
+        changes, new_state = optax.with_extra_args_support(optimizer).update(
+            gradient, optimizer_state, params, **{"value": loss, **extra_args}
+        )
     new_params = optax.apply_updates(params, changes)
     is_finite = jnp.isfinite(norm) & jnp.isfinite(loss)
     params, optimizer_state = optax.tree.where(

@@ -1,1 +1,1 @@
-"""Named presets, and the functions that their settings choose."""
+"""Methods: named presets, the blocks that their settings choose, and the stages of a step."""

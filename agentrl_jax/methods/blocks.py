@@ -1,39 +1,76 @@
-"""The functions that --branching, --credit and --loss name."""
+"""The functions that the settings `branching`, `credit` and `loss` can name."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from agentrl_jax import estimators
 from agentrl_jax.estimators import expansion, signal_credit, turn_credit
 
-BRANCHINGS: dict[str, Callable] = {
-    "entropy": estimators.entropy_branching,
-    "random": estimators.random_branching,
-    "subtree": expansion.subtree_branching,
-    "adaptive": expansion.adaptive_branching,
-    "every_turn": expansion.every_turn_branching,
-    "failures": expansion.failure_branching,
+
+class Block(NamedTuple):
+    """A function, and the settings that it is given.
+
+    Attributes:
+      function: one of the estimators.
+      settings: by parameter of the function, the setting that it gets.
+      signals: the scoring passes that a credit can read. The first is its default.
+      needs_scores: whether a credit needs the environment to score each turn.
+    """
+
+    function: Callable
+    settings: dict[str, str] = {}  # noqa: RUF012
+    signals: tuple[str, ...] = ()
+    needs_scores: bool = False
+
+
+def _same(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+GAINS = ("answer_gain", "answer_probability")
+
+BRANCHINGS = {
+    "entropy": Block(estimators.entropy_branching, {"penalty": "branch_penalty"}),
+    "random": Block(estimators.random_branching),
+    "subtree": Block(expansion.subtree_branching, _same("chains")),
+    "adaptive": Block(
+        expansion.adaptive_branching,
+        {"budget": "path_budget", "damping": "branch_damping", "split_budget": "split_budget"},
+    ),
+    "every_turn": Block(expansion.every_turn_branching, {"each": "branches"}),
+    "failures": Block(expansion.failure_branching, {"each": "branches"}),
 }
-# Each with the signals that it can read. The first is the default.
-CREDITS: dict[str, tuple[Callable, tuple[str, ...]]] = {
-    "tree": (estimators.tree_credit, ()),
-    "grpo": (estimators.grpo_credit, ()),
-    "subtree": (turn_credit.subtree_credit, ()),
-    "batch": (turn_credit.batch_credit, ()),
-    "state_group": (turn_credit.state_group_credit, ()),
-    "state_value": (turn_credit.state_value_credit, ()),
-    "return": (turn_credit.return_credit, ()),
-    "turn_score": (turn_credit.turn_score_credit, ()),
-    "sibling": (turn_credit.sibling_credit, ()),
-    "attempt": (turn_credit.attempt_credit, ()),
-    "gain": (signal_credit.gain_credit, ("answer_probability", "answer_gain")),
-    "turn_group": (signal_credit.turn_group_credit, ("answer_gain", "answer_probability")),
-    "information": (signal_credit.information_credit, ("observation",)),
-    "belief": (signal_credit.belief_credit, ("hint",)),
-    "critic": (signal_credit.critic_credit, ("critic",)),
-    "none": (turn_credit.no_credit, ("teacher",)),
+CREDITS = {
+    "tree": Block(
+        estimators.tree_credit, _same("value_mode", "advantage_mode", "normalize_leaves")
+    ),
+    "grpo": Block(estimators.grpo_credit, _same("divide_by_std")),
+    "subtree": Block(turn_credit.subtree_credit),
+    "batch": Block(turn_credit.batch_credit),
+    "state_group": Block(
+        turn_credit.state_group_credit,
+        _same("gamma", "step_weight", "divide_by_std", "invalid_cost"),
+    ),
+    "state_value": Block(turn_credit.state_value_credit, _same("gamma", "lam")),
+    "return": Block(turn_credit.return_credit, _same("gamma", "invalid_cost")),
+    "turn_score": Block(turn_credit.turn_score_credit, _same("step_weight"), needs_scores=True),
+    "sibling": Block(turn_credit.sibling_credit, needs_scores=True),
+    "attempt": Block(turn_credit.attempt_credit),
+    "gain": Block(
+        signal_credit.gain_credit, _same("gamma", "joint"), ("answer_probability", "answer_gain")
+    ),
+    "turn_group": Block(signal_credit.turn_group_credit, _same("gamma", "step_weight"), GAINS),
+    "information": Block(
+        signal_credit.information_credit,
+        {"step_weight": "step_weight", "temperature": "gate_temperature"},
+        ("observation",),
+    ),
+    "belief": Block(signal_credit.belief_credit, _same("gamma", "step_weight", "band"), ("hint",)),
+    "critic": Block(signal_credit.critic_credit, _same("gamma", "lam"), ("critic",)),
+    "none": Block(turn_credit.no_credit, signals=("teacher",)),
 }
 LOSSES = {
-    "turn": estimators.turn_loss,
-    "ppo": estimators.ppo_loss,
-    "sequence": estimators.sequence_loss,
+    "turn": Block(estimators.turn_loss, _same("clip_low", "clip_high")),
+    "ppo": Block(estimators.ppo_loss, _same("clip_low", "clip_high", "dual_clip", "keep_gradient")),
+    "sequence": Block(estimators.sequence_loss, _same("clip_low", "clip_high")),
 }

@@ -1,210 +1,190 @@
-"""From the blocks' flags to a `Method`."""
+"""From the blocks' settings to a `Method`."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from agentrl_jax import estimators
+from agentrl_jax.base.bound import Bound
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import json_object, load
-from agentrl_jax.base.options import option
-from agentrl_jax.estimators import signal_credit
-from agentrl_jax.methods import options
-from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES
-from agentrl_jax.methods.method import TREES, Growth, Method, Objective
+from agentrl_jax.base.options import names_of
+from agentrl_jax.learner import objective as terms
+from agentrl_jax.learner.objective import Objective
+from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES, Block
+from agentrl_jax.methods.conflicts import refuse_conflicts
+from agentrl_jax.methods.credit import CreditRule
+from agentrl_jax.methods.method import Method
+from agentrl_jax.methods.options import MethodOptions
+from agentrl_jax.methods.stages import filters, replay, schedules, shaping, signals
+from agentrl_jax.methods.stages.stage import Stage
+from agentrl_jax.rollout.growth import Growth
 
-_MOST_PATHS = 8192
-_GAINS = CREDITS["turn_group"][1]
+# The settings that every method reads, if only to see that their block is off.
+_ALWAYS_READ = {
+    *("chains", "rounds", "leaves", "leaves_per_chain", "credit", "signal", "loss", "clip_beta"),
+    *("aggregation", "turns_once", "kl_weight", "entropy_weight", "entropy_scaling"),
+    *("length_buffer", "shaping", "refills", "keep_fraction", "replay", "turn_caps"),
+    *("steps_per_turn", "corridor_penalty", "last_turn_first"),
+}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MethodOptions(
-    options.ScheduleOptions,
-    options.EditOptions,
-    options.RewardOptions,
-    options.LossOptions,
-    options.CreditOptions,
-    options.GrowthOptions,
-):
-    method: str = option("at2po", "A name from `agentrl methods`, or package.module:name.")
+def compose(options: MethodOptions, sampler_defaults: Mapping[str, Any]) -> Method:
+    """The method that the settings describe. `sampler_defaults` become `Growth.defaults`."""
+    stages = _stages(options)
+    method = Method(
+        growth=dataclasses.replace(_growth(options), defaults=dict(sampler_defaults)),
+        stages=stages,
+        credit=_credit(options),
+        objective=_objective(options, stages),
+    )
+    refuse_conflicts(options, method)
+    return method
 
-    def build(self, max_turns: int = 6) -> Method:
-        growth, signal = self._growth(max_turns), self._signal()
-        objective = self._objective(signal)
-        for is_wrong, reason in self._conflicts(growth, objective, signal, max_turns):
-            if is_wrong:
-                raise UsageError(reason)
-        return Method(
-            growth,
-            self.leaves or growth.paths,
-            self._credit(),
-            objective,
-            exact_leaves=bool(self.leaves),
-            leaves_per_chain=self.leaves_per_chain,
-            signal=signal,
-            needs_scores=self.credit in ("turn_score", "sibling"),
-            rewards=self,
-            edits=self,
-            schedule=self,
+
+def unread_settings(options: MethodOptions) -> set[str]:
+    """The names of the settings that no block of this method reads."""
+    read = set(_ALWAYS_READ)
+    read |= _settings_of("credit", options.credit, CREDITS)
+    read |= _settings_of("loss", options.loss, LOSSES)
+    if options.rounds:
+        read |= {"branches", "branching"}
+        read |= _settings_of("branching", options.branching, BRANCHINGS)
+    if options.scoring_pass == "critic":
+        read |= {"critic_learning_rate", "value_weight"}
+    for stage in _stages(options):
+        read |= _settings_of_stage(stage)
+    return names_of(MethodOptions) - read
+
+
+def _settings_of_stage(stage: Any) -> set[str]:
+    """A built-in stage is a dataclass whose fields are named after the settings that it reads."""
+    return {field.name for field in dataclasses.fields(stage)}
+
+
+def _growth(options: MethodOptions) -> Growth:
+    chains, branches = options.chains, options.branches
+    branching = _function(options, "branching", BRANCHINGS, ("turns", "key"), count=1)
+    plain = Growth(chains, options.rounds, branches, branching)
+    if not options.rounds:
+        return plain
+    match options.branching:
+        case "subtree":
+            return dataclasses.replace(plain, branches=chains * branches)
+        case "every_turn":
+            return dataclasses.replace(
+                plain, branches=0, branches_per_turn=chains * branches, single_turns=True
+            )
+        case "failures":
+            attempts = sum(branches**retry for retry in range(options.rounds + 1))
+            last_round = chains * branches**options.rounds
+            return dataclasses.replace(
+                plain, branches=last_round, budget=chains * attempts, retries=True
+            )
+        case "adaptive":  # Each new chain may live through all its turns before the next begins.
+            budget = options.path_budget
+            return dataclasses.replace(
+                plain, rounds=1, rounds_per_turn=budget, budget=budget, head_entropy=True
+            )
+    return plain
+
+
+def _stages(options: MethodOptions) -> tuple[Stage, ...]:
+    """In the order in which they are applied."""
+    stages: list[Stage] = []
+    if options.turn_caps:
+        stages.append(schedules.TurnCaps(options.turn_caps, options.cap_steps))
+    if options.steps_per_turn:
+        stages.append(schedules.GrowingHorizon(options.steps_per_turn))
+    if options.refills is not None:
+        stages.append(filters.Refill(options.refills, options.refill_after))
+    if options.shaping == "abstention":
+        stages.append(shaping.Abstention(options.abstention_cap, options.abstention_patience))
+    if options.shaping == "likeness":
+        stages.append(shaping.Likeness(options.likeness_weight, options.similarity))
+    if options.length_buffer:
+        stages.append(shaping.LengthPenalty(options.length_buffer))
+    if options.keep_fraction < 1:
+        stages.append(filters.MostVaried(options.keep_fraction))
+    if options.leaves or options.leaves_per_chain:
+        stages.append(filters.ChooseRows(options.leaves, options.leaves_per_chain))
+    if options.replay:
+        stages.append(replay.Replay(options.replay))
+    if options.scoring_pass == "teacher":
+        stages.append(signals.Teacher(options.teacher))
+    elif options.scoring_pass:
+        stages.append(signals.BY_NAME[options.scoring_pass])
+    if options.corridor_penalty:
+        corridor = schedules.Corridor(
+            corridor_penalty=options.corridor_penalty,
+            corridor_low=options.corridor_low,
+            corridor_high=options.corridor_high,
+            corridor_steps=options.corridor_steps,
+            entropy_weight=options.entropy_weight,
         )
+        stages.append(corridor)
+    if options.last_turn_first:
+        stages.append(schedules.LastTurnFirst())
+    return tuple(stages)
 
-    def _growth(self, max_turns: int) -> Growth:
-        budget = self.chains + self.branches
-        own = {"penalty": self.branch_penalty, "damping": self.branch_damping, "budget": budget}
-        own |= {"each": self.branches, "chains": self.chains, "split_budget": self.split_budget}
-        function = self._function("branching", BRANCHINGS, own, ("turns", "key"), count=1)
-        plain = Growth(self.chains, self.rounds, self.branches, function)
-        changes: dict[str, dict[str, Any]] = {
-            "subtree": {"branches": self.chains * self.branches},
-            "every_turn": {
-                "branches": self.chains * (max_turns + 1) * self.branches,
-                "single_turns": True,
-            },
-            "failures": {
-                "branches": self.chains * self.branches**self.rounds,
-                "retries": True,
-                "budget": self.chains * sum(self.branches**i for i in range(self.rounds + 1)),
-            },
-            # Each new chain may live through all its turns before the next begins.
-            "adaptive": {
-                "rounds": 1 + budget * (max_turns + 1),
-                "budget": budget,
-                "head_entropy": True,
-            },
-        }
-        return (
-            dataclasses.replace(plain, **changes.get(self.branching, {})) if self.rounds else plain
-        )
 
-    def _signal(self) -> str | None:
-        readable = CREDITS.get(self.credit, (None, ()))[1] or (_GAINS if self.clip_beta else ())
-        return self.signal or next(iter(readable), None)
+def _credit(options: MethodOptions) -> CreditRule:
+    return CreditRule(
+        function=_function(options, "credit", CREDITS, ("turns",)),
+        reads_signal=options.scoring_pass not in (None, "teacher"),
+        needs_scores=options.credit in CREDITS and CREDITS[options.credit].needs_scores,
+        clip_beta=options.clip_beta,
+    )
 
-    def _credit(self) -> Callable[[estimators.Turns], estimators.Credit]:
-        names = "value_mode", "advantage_mode", "normalize_leaves", "divide_by_std", "joint", "band"
-        tuned = {
-            name: getattr(self, name) for name in ("gamma", "lam", "step_weight", "invalid_cost")
-        }
-        own = {name: getattr(self, name) for name in names} | {"temperature": self.gate_temperature}
-        table = {name: function for name, (function, _) in CREDITS.items()}
-        credit = self._function("credit", table, own | tuned, ("turns",))
-        for name, value in tuned.items():
-            if value is not None and name not in credit.keywords:
-                raise UsageError(f"--credit={self.credit} has no use for --{name}.")
-        if "axis_name" in inspect.signature(credit).parameters:
-            credit = functools.partial(credit, axis_name=TREES)
 
-        def with_clip_scale(turns: estimators.Turns) -> estimators.Credit:
-            scale = signal_credit.gain_clip_scale(turns, beta=self.clip_beta)
-            return dataclasses.replace(credit(turns), clip_scale=scale)
+def _objective(options: MethodOptions, stages: tuple[Stage, ...]) -> Objective:
+    loss = _function(options, "loss", LOSSES, ("logprobs", "old", "advantages", "ids", "weights"))
+    parts: list[terms.Term] = [terms.Surrogate(loss, terms.asks_of(loss))]
+    if options.entropy_weight:
+        parts.append(terms.EntropyBonus(options.entropy_weight))
+    if options.kl_weight:
+        parts.append(terms.KlPenalty(options.kl_weight))
+    if options.scoring_pass == "critic":
+        parts.append(terms.CriticError(options.value_weight))
+    is_only_our_surrogate = options.loss in LOSSES and len(parts) == 1
+    return Objective(
+        terms=tuple(parts),
+        aggregation=options.aggregation,
+        needs_advantage=is_only_our_surrogate and not options.entropy_scaling,
+        whole_rows=options.loss not in ("turn", "ppo"),
+        turns_once=options.turns_once,
+        entropy_scaling=options.entropy_scaling,
+        left_to_train=tuple(f"the stage {stage.name}" for stage in stages),
+    )
 
-        return with_clip_scale if self.clip_beta else credit
 
-    def _objective(self, signal: str | None) -> Objective:
-        own = {n: getattr(self, n) for n in ("clip_low", "clip_high", "dual_clip", "keep_gradient")}
-        loss = self._function(
-            "loss", LOSSES, own, ("logprobs", "old", "advantages", "ids", "weights")
-        )
-        sees_all = self.entropy_weight or self.entropy_scaling or signal in ("critic", "teacher")
-        return Objective(
-            loss,
-            self.aggregation,
-            self.kl_weight,
-            needs_advantage=self.loss in LOSSES and not sees_all,
-            scales_clip="clip_scale" in inspect.signature(loss).parameters,
-            entropy_weight=self.entropy_weight,
-            entropy_scaling=self.entropy_scaling,
-            turns_once=self.turns_once,
-            critic_learning_rate=self.critic_learning_rate if signal == "critic" else None,
-            value_weight=self.value_weight,
-        )
+def _settings_of(kind: str, name: Any, blocks: Mapping[str, Block]) -> set[str]:
+    return set(blocks[name].settings.values()) if name in blocks else {f"{kind}_args"}
 
-    def _function(
-        self, flag: str, table: dict, settings: dict[str, Any], arguments: tuple, **keywords: Any
-    ) -> functools.partial:
-        """One of ours with those `settings` that it takes, or a user's with the flag's own."""
-        name, given = (
-            getattr(self, flag),
-            json_object(getattr(self, f"{flag}_args"), f"{flag}_args"),
-        )
-        if name in table:
-            if given:
-                raise UsageError(f"--{flag}_args is for your own function, not --{flag}={name}.")
-            takes = inspect.signature(table[name]).parameters
-            own = {
-                key: value for key, value in settings.items() if key in takes and value is not None
-            }
-            return functools.partial(table[name], **own)
-        if ":" not in name:
-            raise UsageError(f"--{flag}={name}: use {', '.join(table)} or package.module:function.")
-        try:
-            signature = inspect.signature(function := load(name, flag))
-            supplied = {
-                n: 0 for n in ("round", "axis_name", "clip_scale") if n in signature.parameters
-            }
-            signature.bind(*arguments, **keywords, **supplied, **given)
-        except TypeError as error:
-            raise UsageError(f"--{flag}={name} with its --{flag}_args: {error}.") from None
-        return functools.partial(function, **given)
 
-    def _conflicts(
-        self, growth: Growth, objective: Objective, signal: str | None, max_turns: int
-    ) -> list[tuple[Any, str]]:
-        ours, readable = self.credit in CREDITS, CREDITS.get(self.credit, (None, ()))[1]
-        is_read = readable or self.clip_beta or signal == "teacher" or not ours
-        return [
-            (
-                readable and signal not in readable,
-                f"--credit={self.credit} cannot read --signal={signal}.",
-            ),
-            (
-                signal and not is_read,
-                f"Nothing reads --signal={signal}. Choose a --credit that does.",
-            ),
-            (
-                self.clip_beta and signal not in _GAINS,
-                f"--clip_beta needs a gain, not --signal={signal}.",
-            ),
-            (
-                self.clip_beta and not objective.scales_clip,
-                "--clip_beta needs a loss with `clip_scale`.",
-            ),
-            (growth.paths > _MOST_PATHS, f"A tree may have {_MOST_PATHS} paths. Lower --rounds."),
-            (
-                self.replay and self.leaves,
-                "--replay puts a chain in another's place. Remove --leaves.",
-            ),
-            (self.keep_gradient and self.loss != "ppo", "--keep_gradient needs --loss=ppo."),
-            (
-                growth.single_turns and ours and self.credit != "sibling",
-                "Branches of one turn earn no reward. Use --credit=sibling.",
-            ),
-            (growth.single_turns and growth.rounds > 1, "--branching=every_turn takes --rounds=1."),
-            (
-                growth.retries and ours and self.credit != "attempt",
-                "Only --credit=attempt sees the rewards of attempts that were retried.",
-            ),
-            (
-                self.split_budget and not growth.head_entropy,
-                "--split_budget needs --branching=adaptive.",
-            ),
-            (
-                growth.rounds and (self.replay or self.last_turn_first),
-                "--replay and --last_turn_first work on whole chains. Set --rounds=0.",
-            ),
-            (
-                self.replay and (signal or self.credit != "grpo"),
-                "--replay needs --credit=grpo alone.",
-            ),
-            (
-                self.steps_per_turn and ours and self.credit not in ("none", "sibling"),
-                "Episodes that --steps_per_turn cuts earn no reward. Use --credit=none or sibling.",
-            ),
-            (
-                self.corridor_penalty and not self.entropy_weight,
-                "--corridor_penalty needs --entropy_weight.",
-            ),
-            (max(self.caps, default=0) > max_turns, f"--turn_caps passes --max_turns={max_turns}."),
-        ]
+def _function(
+    options: MethodOptions, kind: str, blocks: Mapping[str, Block], inputs: tuple, **keywords: Any
+) -> Callable[..., Any]:
+    """The block that the setting `kind` names, or a user's function, with its settings bound.
+
+    A user's function must accept `inputs` and `keywords`.
+    """
+    name = getattr(options, kind)
+    arguments = json_object(getattr(options, f"{kind}_args"), f"{kind}_args")
+    if name in blocks:
+        if arguments:
+            raise UsageError(f"`{kind}_args` is for your own function, not for `{kind}={name}`.")
+        values = {key: getattr(options, setting) for key, setting in blocks[name].settings.items()}
+        chosen = {key: value for key, value in values.items() if value is not None}
+        return Bound(blocks[name].function, **chosen)
+    if isinstance(name, str) and ":" not in name:
+        raise UsageError(f"`{kind}={name}`: use {', '.join(blocks)} or package.module:function.")
+    function = load(name, kind)
+    try:
+        signature = inspect.signature(function)
+        offered = {"round", "axis_name", *terms.asks_of(function)} & signature.parameters.keys()
+        signature.bind(*inputs, **keywords, **dict.fromkeys(offered) | arguments)
+    except TypeError as error:
+        raise UsageError(f"`{kind}={name}` with its `{kind}_args`: {error}.") from None
+    return functools.partial(function, **arguments) if arguments else function

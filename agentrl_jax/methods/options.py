@@ -1,4 +1,4 @@
-"""The flags of each building block. Their defaults together are AT²PO."""
+"""The settings of each building block. Their defaults together are AT²PO."""
 
 import dataclasses
 import re
@@ -8,73 +8,123 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, option
 from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES
 from agentrl_jax.estimators.rows import AGGREGATIONS
-from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES
+from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, GAINS, LOSSES
 
-SIGNALS = ("answer_gain", "answer_probability", "observation", "hint", "critic", "teacher")
+SIGNALS = (*GAINS, "observation", "hint", "critic", "teacher")
 
 
 def _block(default: str, what: str, names: Iterable[str]) -> str:
-    return option(default, f"{what} One of {', '.join(names)}, or package.module:function.")
+    choices = f"One of {', '.join(names)}, or package.module:function."
+    return option(default, f"{what} {choices}", objects=True)
+
+
+def _arguments(block: str) -> str | None:
+    return option(None, f"A JSON object of arguments for your own {block}.", objects=True)
+
+
+def _of_the_credit(what: str, high: float | None = None) -> float | None:
+    return option(None, f"{what} If unset, the credit has its own.", low=0, high=high)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GrowthOptions(Options):
-    chains: int = option(10, "Paths sampled from the prompt.", low=1, high=4096)
+    chains: int = option(10, "Paths that are sampled from the prompt.", low=1, high=4096)
     rounds: int = option(2, "Rounds of branching after the chains.", low=0, high=64)
-    branches: int = option(6, "New paths per round, or as --branching says.", low=1, high=4096)
-    branching: str = _block("entropy", "How turns are picked.", BRANCHINGS)
-    branching_args: str | None = option(None, "A JSON object of settings for your function.")
-    branch_penalty: float = option(0.05, "Taken from a turn's entropy for each sibling.", low=0)
-    branch_damping: float = option(0.0, "`adaptive`: per round in a row that branched.", low=0)
-    split_budget: bool = option(False, "`adaptive`: the first chain decides how many follow.")
-    leaves: int | None = option(None, "Rows trained per tree. Unset: one per scored path.", low=1)
-    leaves_per_chain: int | None = option(None, "The most kept from one first chain.", low=1)
+    branches: int = option(6, "New paths per round, or as `branching` counts.", low=1, high=4096)
+    branching: str = _block("entropy", "How turns are picked for a branch.", BRANCHINGS)
+    branching_args: str | None = _arguments("branching function")
+    branch_penalty: float = option(
+        0.05, "Entropy branching takes this from a turn's entropy for each sibling.", low=0
+    )
+    branch_damping: float = option(
+        0.0, "Adaptive branching grows this much less likely per round that branched.", low=0
+    )
+    split_budget: bool = option(
+        False, "In adaptive branching, the first chain decides how many more chains follow."
+    )
+    leaves: int | None = option(
+        None, "Rows to train per tree. If unset, there is one per scored path.", low=1
+    )
+    leaves_per_chain: int | None = option(
+        None, "The most rows to keep of those that grew from one first chain.", low=1
+    )
+
+    @property
+    def path_budget(self) -> int:
+        """The paths of a tree under adaptive branching."""
+        return self.chains + self.branches
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CreditOptions(Options):
-    signal: str | None = option(None, "A scoring pass. Unset: what is needed.", choices=SIGNALS)
-    credit: str = _block("tree", "From rewards to advantages.", CREDITS)
-    credit_args: str | None = option(None, "A JSON object of settings for your function.")
-    value_mode: str = option("child_softmax", "`tree`: node values.", choices=VALUE_MODES)
-    advantage_mode: str = option("node_value", "`tree`: advantages.", choices=ADVANTAGE_MODES)
-    normalize_leaves: bool = option(True, "`tree`: standardise each tree's rewards.")
-    divide_by_std: bool = option(True, "`grpo`, `state_group`: divide by the group's deviation.")
-    gamma: float | None = option(None, "The discount per turn. Unset: the credit's.", low=0, high=1)
-    lam: float | None = option(None, "GAE's λ. Unset: the credit's.", low=0, high=1)
-    step_weight: float | None = option(None, "Of the turns' own term. Unset: the credit's.", low=0)
-    invalid_cost: float | None = option(None, "Of an invalid turn. Unset: the credit's.", low=0)
-    joint: bool = option(True, "`gain`: gains and outcomes share one z-score.")
-    gate_temperature: float = option(0.05, "`information`: τ of its gate.", low=1e-6)
-    band: float = option(0.2, "`belief`: the bound on its factor.", low=0, high=1)
+    credit: str = _block("tree", "How rewards become advantages.", CREDITS)
+    credit_args: str | None = _arguments("credit function")
+    signal: str | None = option(
+        None, "A scoring pass before credit. If unset, it follows the credit.", choices=SIGNALS
+    )
+    teacher: str | None = option(
+        None, "A frozen model to distil. It must have the policy's tokenizer.", objects=True
+    )
+    value_mode: str = option(
+        "child_softmax", "How tree credit averages a node's children.", choices=VALUE_MODES
+    )
+    advantage_mode: str = option(
+        "node_value", "How tree credit turns values into advantages.", choices=ADVANTAGE_MODES
+    )
+    normalize_leaves: bool = option(True, "Tree credit standardises each tree's rewards.")
+    divide_by_std: bool = option(
+        True, "The credits grpo and state_group divide by the group's deviation."
+    )
+    gamma: float | None = _of_the_credit("The discount per turn.", high=1)
+    lam: float | None = _of_the_credit("The λ of generalised advantage estimation.", high=1)
+    step_weight: float | None = _of_the_credit("The weight of the turns' own term.")
+    invalid_cost: float | None = _of_the_credit("The cost of an invalid turn.")
+    joint: bool = option(True, "In gain credit, gains and outcomes share one z-score.")
+    gate_temperature: float = option(0.05, "The τ of information credit's gate.", low=1e-6)
+    band: float = option(0.2, "The bound on belief credit's factor.", low=0, high=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossOptions(Options):
-    loss: str = _block("turn", "One ratio per turn, token or row.", LOSSES)
-    loss_args: str | None = option(None, "A JSON object of settings for your function.")
+    loss: str = _block("turn", "Whether there is one ratio per turn, token or row.", LOSSES)
+    loss_args: str | None = _arguments("loss")
     clip_low: float = option(0.003, "The ratio is clipped below 1 minus this.", low=0, high=1)
     clip_high: float = option(0.004, "The ratio is clipped above 1 plus this.", low=0)
     clip_beta: float = option(0.0, "How far a turn's gain scales both widths.", low=0, high=1)
-    dual_clip: float = option(3.0, "`ppo`: the cap on the ratio at negative advantages.", low=1)
-    keep_gradient: bool = option(False, "`ppo`: tokens above the clip range keep a gradient.")
-    aggregation: str = option("seq-mean-token-mean", "Of token losses.", choices=AGGREGATIONS)
+    dual_clip: float = option(3.0, "The ppo loss's cap on the ratio at negative advantages.", low=1)
+    keep_gradient: bool = option(False, "In the ppo loss, tokens above the range keep a gradient.")
+    aggregation: str = option(
+        "seq-mean-token-mean", "How the losses of tokens are averaged.", choices=AGGREGATIONS
+    )
     turns_once: bool = option(False, "Train a shared turn once, and not once per row.")
-    kl_weight: float = option(0.0, "Of the KL penalty to the starting model.", low=0)
-    entropy_weight: float = option(0.0, "Of the entropy bonus.", low=0)
+    kl_weight: float = option(0.0, "The weight of the KL penalty to the starting model.", low=0)
+    entropy_weight: float = option(0.0, "The weight of the entropy bonus.", low=0)
     entropy_scaling: bool = option(False, "Scale each token's advantage by its entropy.")
-    critic_learning_rate: float = option(1e-5, "Of the value head.", low=0)
-    value_weight: float = option(0.5, "Of the value head's squared error.", low=0)
+    critic_learning_rate: float = option(1e-5, "The value head's constant learning rate.", low=0)
+    value_weight: float = option(0.5, "The weight of the value head's squared error.", low=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RewardOptions(Options):
-    length_buffer: int = option(0, "The last tokens of a response, over which it loses 1.", low=0)
-    shaping: str = option("none", "By the group.", choices=["none", "abstention", "likeness"])
-    abstention_cap: float = option(0.05, "The batch's share at which the early bonus stops.", low=0)
-    abstention_patience: int = option(6, "Evaluations below the best, until the late stage.", low=1)
-    likeness_weight: float = option(0.5, "The most that a wrong answer earns.", low=0)
-    similarity: str | None = option(None, "package.module:function of two texts. Unset: by words.")
+    length_buffer: int = option(
+        0, "Over this many last tokens of its limit, a response loses a reward of 1.", low=0
+    )
+    shaping: str = option(
+        "none", "Rewards that depend on a whole tree.", choices=["none", "abstention", "likeness"]
+    )
+    abstention_cap: float = option(
+        0.05, "The share of a batch that abstains at which the early bonus stops.", low=0
+    )
+    abstention_patience: int = option(
+        6, "After this many evaluations below the best, abstaining is paid more freely.", low=1
+    )
+    likeness_weight: float = option(0.5, "The most that likeness pays a wrong answer.", low=0)
+    similarity: str | None = option(
+        None,
+        "A package.module:function that compares two texts for likeness. If unset, words are "
+        "counted.",
+        objects=True,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,27 +132,53 @@ class EditOptions(Options):
     refills: int | None = option(
         None, "Drop trees with equal rewards, and grow up to this many more batches.", low=0
     )
-    refill_after: int = option(0, "First steps, in which nothing is dropped.", low=0)
-    keep_fraction: float = option(1.0, "Of the trees, by their rewards' deviation.", low=0, high=1)
-    replay: int = option(0, "Successes kept per task, to put into a group that failed.", low=0)
+    refill_after: int = option(0, "In this many first steps, no tree is dropped.", low=0)
+    keep_fraction: float = option(
+        1.0, "Keep this share of the trees: those whose rewards vary most.", low=0, high=1
+    )
+    replay: int = option(0, "Successes to keep per task, to put into a tree that failed.", low=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScheduleOptions(Options):
-    turn_caps: str | None = option(None, "Limits in the place of --max_turns, such as 5,8,10.")
-    cap_steps: int = option(100, "Steps under each of those.", low=1)
+    turn_caps: str | None = option(None, "Rising limits in place of `max_turns`, such as 5,8,10.")
+    cap_steps: int = option(100, "Steps under each of those limits.", low=1)
     steps_per_turn: int = option(0, "Episodes are cut after 1 + step // this many turns.", low=0)
-    corridor_penalty: float = option(0.0, "For a token whose entropy is unusual.", low=0)
-    corridor_low: float = option(0.0, "The usual range, as multiples of the past mean.", low=0)
-    corridor_high: float = option(2.0, "Its upper end.", low=0)
-    corridor_steps: int = option(100, "Steps over which that penalty fades.", low=2)
-    last_turn_first: bool = option(False, "One update per turn, from the last to the first.")
+    corridor_penalty: float = option(0.0, "The cost of a token whose entropy is unusual.", low=0)
+    corridor_low: float = option(
+        0.0, "The lower end of the usual entropy, as a multiple of its past mean.", low=0
+    )
+    corridor_high: float = option(2.0, "The upper end of that range.", low=0)
+    corridor_steps: int = option(100, "Steps over which the corridor's penalty fades.", low=2)
+    last_turn_first: bool = option(False, "Update once per turn, from the last to the first.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.turn_caps and not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", self.turn_caps):
-            raise UsageError(f"--turn_caps={self.turn_caps}: write numbers, such as 5,8,10.")
+            raise UsageError(f"`turn_caps={self.turn_caps}`: write numbers, such as 5,8,10.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MethodOptions(
+    ScheduleOptions, EditOptions, RewardOptions, LossOptions, CreditOptions, GrowthOptions
+):
+    """All blocks' settings. They are taken as they are: `presets` says what a name stands for."""
 
     @property
-    def caps(self) -> list[int]:
-        return [int(cap) for cap in self.turn_caps.split(",")] if self.turn_caps else []
+    def scoring_pass(self) -> str | None:
+        """The `signal`, or else the one that the credit or the clip range needs."""
+        if self.signal:
+            return self.signal
+        if self.credit in CREDITS and CREDITS[self.credit].signals:
+            return CREDITS[self.credit].signals[0]
+        return GAINS[0] if self.clip_beta else None
+
+
+METHOD_GROUPS = (
+    GrowthOptions,
+    CreditOptions,
+    LossOptions,
+    RewardOptions,
+    EditOptions,
+    ScheduleOptions,
+)

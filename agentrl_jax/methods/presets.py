@@ -1,67 +1,90 @@
-"""Named methods. Each lists the flags in which it departs from AT²PO; docs/methods.md has more."""
+"""From a method's name, and the settings that override it, to a `Method`."""
 
+import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from agentrl_jax.agents.rules import Limits
+from agentrl_jax.base.errors import UsageError, expect
+from agentrl_jax.base.imports import load
+from agentrl_jax.base.options import Values, build, defaults_of, refuse_unknown, report_unread
+from agentrl_jax.methods.compose import compose, unread_settings
+from agentrl_jax.methods.method import Method
+from agentrl_jax.methods.options import MethodOptions
+from agentrl_jax.methods.table import PRESETS
+from agentrl_jax.rollout.sampling import Sampling
 
-def _clip(low: float, high: float) -> dict[str, float]:
-    return {"clip_low": low, "clip_high": high}
-
-
-_CHAINS: dict[str, Any] = {"chains": 16, "rounds": 0, "credit": "grpo", "aggregation": "token-mean"}
-_PPO = _CHAINS | {"loss": "ppo"} | _clip(0.2, 0.2)
-_EIGHT = _PPO | {"chains": 8}
-_ARPO = _PPO | {"chains": 8, "rounds": 1, "branches": 8, "branching": "adaptive"}
-_GIGPO = _EIGHT | {"credit": "state_group", "invalid_cost": 0.1, "kl_weight": 0.01}
-_CRITIC = _EIGHT | {"credit": "critic", "loss": "turn"}
-_OPD = _PPO | {"chains": 1, "credit": "none"}
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "at2po": {},
-    "atpo": {"chains": 22, "rounds": 0, "credit": "grpo"},
-    "grpo": _PPO | {"kl_weight": 0.001},
-    "dapo": _PPO | _clip(0.2, 0.28) | {"refills": 1, "length_buffer": 2000},
-    "gspo": _CHAINS
-    | _clip(3e-4, 4e-4)
-    | {"loss": "sequence", "aggregation": "seq-mean-token-mean"},
-    "arpo": _ARPO,
-    "aepo": _ARPO
-    | {"chains": 1, "branches": 15, "split_budget": True, "branch_damping": 0.05}
-    | {"entropy_scaling": True, "keep_gradient": True},
-    "tree_grpo": _PPO
-    | {"chains": 2, "rounds": 1, "branches": 2, "branching": "subtree", "leaves_per_chain": 3}
-    | {"credit": "subtree", "kl_weight": 0.001, "max_turns": 3},
-    "igpo": _PPO | {"credit": "gain"},
-    "a2tgpo": _CHAINS | {"credit": "turn_group", "clip_beta": 0.3},
-    "infopo": _EIGHT | {"credit": "information"},
-    "agentopsd": _EIGHT | {"credit": "belief", "kl_weight": 0.01},
-    "gigpo": _GIGPO,
-    "gagpo": _EIGHT | {"credit": "state_value", "loss": "turn", "kl_weight": 0.01},
-    "gtpo": _EIGHT | {"credit": "return", "shaping": "likeness"},
-    "mt_grpo": _EIGHT | {"credit": "turn_score"},
-    "sampo": _GIGPO
-    | _clip(0.003, 0.004)
-    | {"divide_by_std": False, "loss": "turn", "aggregation": "turn-mean"}
-    | {"refills": 2, "refill_after": 5},
-    "flow_grpo": _EIGHT
-    | _clip(0.2, 0.3)
-    | {"credit": "state_group", "step_weight": 0.0, "rebuild_context": True}
-    | {"kl_weight": 0.001, "max_turns": 3, "temperature": 0.7},
-    "turn_ppo": _CRITIC | {"gamma": 0.99, "lam": 0.9},
-    "steppo": _CRITIC | _clip(3e-4, 4e-4) | {"kl_weight": 0.001},
-    "starpo_s": _PPO | _clip(0.2, 0.28) | {"keep_fraction": 0.25, "entropy_weight": 0.001},
-    "scaling_inter": _EIGHT | {"turn_caps": "5,8,10", "max_turns": 10},
-    "epo": _EIGHT | {"entropy_weight": 0.001, "corridor_penalty": 0.1},
-    "bapo": _EIGHT | {"shaping": "abstention"},
-    "replay_arpo": _EIGHT | _clip(0.2, 0.3) | {"replay": 8},
-    "open_agentrl": _PPO | _clip(0.2, 0.28) | {"length_buffer": 4096, "max_turns": 16},
-    "tl_grpo": _PPO
-    | {"chains": 1, "rounds": 1, "branches": 3, "branching": "every_turn"}
-    | {"credit": "sibling", "turns_once": True},
-    "murphy": _PPO
-    | {"chains": 4, "rounds": 1, "branches": 4, "branching": "failures"}
-    | {"credit": "attempt", "turns_once": True},
-    "seeupo": _EIGHT
-    | {"credit": "batch", "loss": "turn", "last_turn_first": True, "kl_weight": 0.002},
-    "opd": _OPD,
-    "tcod": _OPD | {"steps_per_turn": 6},
+_OF_THE_SAMPLER = ("max_turns", "temperature", "rebuild_context")
+# A preset's settings for a block go when the block is replaced.
+_SETTINGS_OF = {
+    "branching": ("branching_args", "split_budget"),
+    "credit": ("credit_args", "gamma", "lam", "step_weight", "invalid_cost"),
+    "loss": ("loss_args", "keep_gradient"),
 }
+
+
+def preset(name: str, **overrides: Any) -> Method:
+    """A published method, with any of its settings changed.
+
+    For example, `preset("grpo", chains=8, kl_weight=0)` or `preset("at2po", credit=my_credit)`.
+
+    Args:
+      name: a name from `agentrl methods`, or "package.module:name" of a dictionary of settings.
+      **overrides: the method's settings, named as the flags of `agentrl train` are, and also
+        `max_turns`, `temperature` and `rebuild_context`. Each of `branching`, `credit` and `loss`
+        may be a function. A setting that the method would not read is an error.
+
+    Returns:
+      A `Method`, with the fields `growth`, `stages`, `credit` and `objective`.
+    """
+    expect("name", name, str, 'the name of a method, such as "at2po"')
+    known = [*defaults_of(MethodOptions), *_OF_THE_SAMPLER]
+    refuse_unknown(overrides, known, "preset")
+    given = {"method": name, **overrides}
+    values = with_preset(given)
+    method = method_of(values, given)
+    others = tuple(f"the setting {key}" for key in values if key not in ("method", *known))
+    left_to_train = method.objective.left_to_train + others
+    objective = dataclasses.replace(method.objective, left_to_train=left_to_train)
+    method = dataclasses.replace(method, objective=objective)
+    object.__setattr__(method, "settings", given)
+    return method
+
+
+def with_preset(given: Values) -> Values:
+    """Adds the settings of the `method` in `given`, but for those of blocks that it replaces."""
+    settings = preset_settings(given.get("method", "at2po"))
+    for block, of_the_block in _SETTINGS_OF.items():
+        if given.get(block) not in (None, settings.get(block)):
+            settings = {name: x for name, x in settings.items() if name not in of_the_block}
+    return settings | given
+
+
+def preset_settings(name: str) -> Values:
+    """A user's preset is a dictionary of settings. Its "method" names one of ours to start from."""
+    if name in PRESETS:
+        return PRESETS[name]
+    if ":" not in name:
+        raise UsageError(f"`method={name}`: use one of {', '.join(PRESETS)}, or package.module:name.")
+    settings = load(name, "method")
+    if not isinstance(settings, Mapping):
+        raise UsageError(f"`method={name}` must be a dictionary of flags, not {settings!r:.60}.")
+    base = settings.get("method", "at2po")
+    if base not in PRESETS:
+        raise UsageError(f"`method={name}` starts from {base!r}, which is no preset.")
+    chosen = {key: x for key, x in settings.items() if key != "method" and x is not None}
+    return PRESETS[base] | chosen
+
+
+def method_of(values: Values, given: Collection[str] = ()) -> Method:
+    """The method of settings that include their preset's. Those `given` must all be read."""
+    options = build(MethodOptions, values)
+    for_sampler = {name: values[name] for name in _OF_THE_SAMPLER if name in values}
+    build(Limits, for_sampler)
+    build(Sampling, for_sampler)
+    method = compose(options, for_sampler)
+    for name in sorted(unread_settings(options).intersection(given)):
+        usual = defaults_of(MethodOptions) | preset_settings(values.get("method", "at2po"))
+        if values[name] != usual[name]:
+            report_unread(f"Nothing in this method reads `{name}={values[name]}`.")
+    return method

@@ -1,0 +1,67 @@
+"""The presets. Each lists the settings in which it departs from AT²PO; the docs have more."""
+
+from typing import Any
+
+
+def _clip(low: float, high: float) -> dict[str, float]:
+    return {"clip_low": low, "clip_high": high}
+
+
+_CHAINS: dict[str, Any] = {"chains": 16, "rounds": 0, "credit": "grpo", "aggregation": "token-mean"}
+_PPO = _CHAINS | {"loss": "ppo"} | _clip(0.2, 0.2)
+_EIGHT = _PPO | {"chains": 8}
+_ARPO = _PPO | {"chains": 8, "rounds": 1, "branches": 8, "branching": "adaptive"}
+_GIGPO = _EIGHT | {"credit": "state_group", "invalid_cost": 0.1, "kl_weight": 0.01}
+_CRITIC = _EIGHT | {"credit": "critic", "loss": "turn"}
+_OPD = _PPO | {"chains": 1, "credit": "none"}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "at2po": {},
+    "atpo": {"chains": 22, "rounds": 0, "credit": "grpo"},
+    "grpo": _PPO | {"kl_weight": 0.001},
+    "dapo": _PPO | _clip(0.2, 0.28) | {"refills": 1, "length_buffer": 2000},
+    "gspo": _CHAINS
+    | _clip(3e-4, 4e-4)
+    | {"loss": "sequence", "aggregation": "seq-mean-token-mean"},
+    "arpo": _ARPO,
+    "aepo": _ARPO
+    | {"chains": 1, "branches": 15, "split_budget": True, "branch_damping": 0.05}
+    | {"entropy_scaling": True, "keep_gradient": True},
+    "tree_grpo": _PPO
+    | {"chains": 2, "rounds": 1, "branches": 2, "branching": "subtree", "leaves_per_chain": 3}
+    | {"credit": "subtree", "kl_weight": 0.001, "max_turns": 3},
+    "igpo": _PPO | {"credit": "gain"},
+    "a2tgpo": _CHAINS | {"credit": "turn_group", "clip_beta": 0.3},
+    "infopo": _EIGHT | {"credit": "information"},
+    "agentopsd": _EIGHT | {"credit": "belief", "kl_weight": 0.01},
+    "gigpo": _GIGPO,
+    "gagpo": _EIGHT | {"credit": "state_value", "loss": "turn", "kl_weight": 0.01},
+    "gtpo": _EIGHT | {"credit": "return", "shaping": "likeness"},
+    "mt_grpo": _EIGHT | {"credit": "turn_score"},
+    "sampo": _GIGPO
+    | _clip(0.003, 0.004)
+    | {"divide_by_std": False, "loss": "turn", "aggregation": "turn-mean"}
+    | {"refills": 2, "refill_after": 5},
+    "flow_grpo": _EIGHT
+    | _clip(0.2, 0.3)
+    | {"credit": "state_group", "step_weight": 0.0, "rebuild_context": True}
+    | {"kl_weight": 0.001, "max_turns": 3, "temperature": 0.7},
+    "turn_ppo": _CRITIC | {"gamma": 0.99, "lam": 0.9},
+    "steppo": _CRITIC | _clip(3e-4, 4e-4) | {"kl_weight": 0.001},
+    "starpo_s": _PPO | _clip(0.2, 0.28) | {"keep_fraction": 0.25, "entropy_weight": 0.001},
+    "scaling_inter": _EIGHT | {"turn_caps": "5,8,10", "max_turns": 10},
+    "epo": _EIGHT | {"entropy_weight": 0.001, "corridor_penalty": 0.1},
+    "bapo": _EIGHT | {"shaping": "abstention"},
+    "replay_arpo": _EIGHT | _clip(0.2, 0.3) | {"replay": 8},
+    "open_agentrl": _PPO | _clip(0.2, 0.28) | {"length_buffer": 4096, "max_turns": 16},
+    "tl_grpo": _PPO
+    | {"chains": 1, "rounds": 1, "branches": 3, "branching": "every_turn"}
+    | {"credit": "sibling", "turns_once": True},
+    "murphy": _PPO
+    | {"chains": 4, "rounds": 1, "branches": 4, "branching": "failures"}
+    | {"credit": "attempt", "turns_once": True},
+    "seeupo": _EIGHT
+    | {"credit": "batch", "loss": "turn", "last_turn_first": True, "kl_weight": 0.002},
+    "opd": _OPD,
+    "tcod": _OPD | {"steps_per_turn": 6},
+}
