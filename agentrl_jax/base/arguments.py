@@ -11,6 +11,12 @@ def wrong_type(setting: str, wanted: str, value: Any) -> UsageError:
     return UsageError(f"`{setting}` must be {wanted}, not {value!r:.60}.")
 
 
+def expect(setting: str, value: Any, kind: Any, wanted: str) -> None:
+    """Raises unless `value` is an instance of `kind`, which `wanted` describes."""
+    if not isinstance(value, kind):
+        raise wrong_type(setting, wanted, value)
+
+
 def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 

@@ -4,11 +4,14 @@ import dataclasses
 import logging
 import os
 import re
+import signal
 
 import jax
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.base.options import Options, option
+from agentrl_jax.base.options import Options, Values, build, names_of, option
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import read_as_text
 from agentrl_jax.cli import process
 from agentrl_jax.parallel import hosts
 
@@ -60,6 +63,7 @@ class DeviceOptions(Options):
         if self.coordinator:
             _log.info("Joining the other hosts through --coordinator=%s.", self.coordinator)
             hosts.join(self.coordinator, self.hosts, self.host_id, self.host_timeout)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's handler would swallow it.
             if not hosts.is_first():
                 logging.getLogger("agentrl_jax").setLevel(logging.WARNING)
         if (self.devices or self.memory_fraction) and jax.default_backend() != "gpu":
@@ -67,3 +71,15 @@ class DeviceOptions(Options):
                 f"--devices and --memory_fraction are for GPUs, and JAX found a "
                 f"{jax.default_backend().upper()}. Remove them, or install agentrl_jax[cuda]."
             )
+
+
+def connect_for_training(given: Values) -> Values:
+    """Joins the hosts that the flags name, and returns the other flags."""
+    deterministic = given.get("deterministic")
+    if deterministic is None and given.get("run_dir"):  # A run that resumes may have recorded it.
+        run = RunFolder(given["run_dir"])
+        recorded = run.flags
+        text = recorded.read_text() if run.command() and recorded.exists() else ""
+        deterministic = read_as_text(text).get("deterministic") == "true"
+    build(DeviceOptions, given).connect(deterministic=bool(deterministic))
+    return {name: value for name, value in given.items() if name not in names_of(DeviceOptions)}

@@ -1,16 +1,20 @@
 """Settings of the whole process, which only a command may change."""
 
+import contextlib
 import functools
 import logging
 import os
 import platform
+import signal
 import sys
 import time
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NoReturn
 
 from agentrl_jax.base import allocator
 from agentrl_jax.cli import naming
+from agentrl_jax.parallel import preemption
 
 STARTED = time.perf_counter()  # Before the slow imports.
 
@@ -29,6 +33,22 @@ def prepare() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
     if platform.libc_ver()[0] == "glibc" and not (has_cuda() or find_spec("libtpu")):
         allocator.keep_freed_memory(up_to=allocator.host_memory() // 2)
+
+
+@contextlib.contextmanager
+def saving_on_sigterm() -> Iterator[None]:
+    """Within it, SIGTERM makes a training loop save and stop. Outside a loop, it kills as usual."""
+
+    def handle(*_: object) -> None:
+        if not preemption.request():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    previous = signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def own_cache() -> str:

@@ -16,9 +16,11 @@ def draw(
     items: list[Item] = []
     misses = 0
     while len(items) < count:
-        item, position = stream(position), position + 1
+        item = stream(position)
+        position += 1
         misses = misses + 1 if item is None else 0
         if misses == _PATIENCE:
             raise UsageError(f"{_PATIENCE} tasks in a row are too long. {hint}")
-        items += [] if item is None else [item]
+        if item is not None:
+            items.append(item)
     return items, position

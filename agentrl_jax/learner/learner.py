@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 from agentrl_jax.base.bound import Bound
-from agentrl_jax.base.errors import UsageError, blamed, expect
+from agentrl_jax.base.arguments import expect, whole_number
+from agentrl_jax.base.errors import UsageError, blamed
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.progress import activity
 from agentrl_jax.estimators import groups
@@ -122,8 +123,7 @@ class Learner:
           trees: per mini-batch. One in which no token would be trained is left out.
         """
         expect("batch", batch, Batch, "what Sampler.grow or give_credit returns")
-        if not isinstance(trees, int | np.integer) or trees < 1:
-            raise UsageError(f"`trees={trees!r}`: it must be a whole number, at least 1.")
+        trees = whole_number(trees, "trees", low=1)
         if parts := self._objective.left_to_train:
             warnings.warn(
                 f"This objective's method also has {', '.join(parts)}, which only train() applies. "

@@ -9,7 +9,8 @@ import chex
 import jax
 import numpy as np
 
-from agentrl_jax.base.errors import Halt, UsageError, blamed, expect
+from agentrl_jax.base.arguments import expect
+from agentrl_jax.base.errors import Halt, UsageError, blamed
 from agentrl_jax.estimators import Credit, Turns, signal_credit
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from agentrl_jax.agents.rules import Limits
-from agentrl_jax.base.errors import UsageError, expect
+from agentrl_jax.base.arguments import expect
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import load
 from agentrl_jax.base.options import Values, build, defaults_of, refuse_unknown, report_unread
 from agentrl_jax.methods.compose import compose, unread_settings

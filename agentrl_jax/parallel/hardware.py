@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from agentrl_jax.base import progress
 from agentrl_jax.base.allocator import host_memory
 
 DTYPES = ("float32", "bfloat16")
+_COMPILING = "/jax/core/compile/backend_compile_duration"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,23 +56,29 @@ def local_chip() -> Chip:
     shared = host_memory() // jax.local_device_count()
     has_kernels = device.platform != "cpu" and fastest_dtype() == "bfloat16"  # GPUs from Ampere on.
     wanted = os.environ.get("AGENTRL_KERNELS") != "0"
-    return Chip(
-        device.platform, memory or shared, device.platform if has_kernels and wanted else None
-    )
+    kernels = device.platform if has_kernels and wanted else None
+    return Chip(device.platform, memory or shared, kernels)
 
 
 def compilations() -> int:
-    """How many programs XLA has compiled since the first call of this function."""
-    return len(_compilation_times())
+    """How many programs XLA has compiled since the first call of `watch_compiler`."""
+    return len(watch_compiler())
 
 
 @functools.cache
-def _compilation_times() -> list[float]:
-    times: list[float] = []
+def watch_compiler() -> list[str]:
+    """Tells the log of progress what is being compiled. Returns the growing list of programs."""
+    compiled: list[str] = []
 
-    def record(event: str, duration_secs: float, **_: object) -> None:
-        if event == "/jax/core/compile/backend_compile_duration":
-            times.append(duration_secs)
+    def on_start(event: str, value: Any, **details: Any) -> None:
+        if event == _COMPILING:
+            progress.set_compiling(str(details.get("fun_name", "a program")))
 
-    jax.monitoring.register_event_duration_secs_listener(record)
-    return times
+    def on_end(event: str, duration_secs: float, **details: Any) -> None:
+        if event == _COMPILING:
+            progress.set_compiling(None)
+            compiled.append(str(details.get("fun_name")))
+
+    jax.monitoring.register_scalar_listener(on_start)
+    jax.monitoring.register_event_duration_secs_listener(on_end)
+    return compiled

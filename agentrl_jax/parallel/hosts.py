@@ -1,7 +1,6 @@
 """The processes of one run, joined by `jax.distributed`."""
 
 import pickle
-import signal
 from typing import TypeVar
 
 import jax
@@ -29,7 +28,6 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, timeout: int)
             heartbeat_timeout_seconds=timeout,
             coordinator_bind_address=coordinator if is_local else None,
         )
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's handler would swallow the signal.
     exchange(None)  # Connects the hosts while they are still in step.
 
 
@@ -48,7 +46,8 @@ def exchange(value: Value) -> list[Value]:
     if jax.process_count() == 1:
         return [value]
     message = np.frombuffer(pickle.dumps(value), np.uint8)
-    longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
+    lengths = multihost_utils.process_allgather(np.int32(len(message)))
+    longest = int(lengths.max())
     size = max(1 << (longest - 1).bit_length(), _SMALLEST_MESSAGE)  # Each size is compiled.
     messages = multihost_utils.process_allgather(np.pad(message, (0, size - len(message))))
     return [pickle.loads(row.tobytes()) for row in messages]
@@ -56,6 +55,6 @@ def exchange(value: Value) -> list[Value]:
 
 def fetch(x: jax.Array) -> np.ndarray:
     """The whole of an array, also if other hosts hold parts of it."""
-    return np.asarray(
-        x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
-    )
+    if x.is_fully_addressable:
+        return np.asarray(x)
+    return np.asarray(multihost_utils.process_allgather(x, tiled=True))

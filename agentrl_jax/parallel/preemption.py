@@ -1,8 +1,7 @@
-"""SIGTERM as a request to save and stop."""
+"""A request to save and stop. The command line makes one of SIGTERM."""
 
 import contextlib
 import dataclasses
-import signal
 from collections.abc import Iterator
 
 
@@ -12,6 +11,7 @@ class Preempted(BaseException):
 
 @dataclasses.dataclass
 class _State:
+    accepted: bool = False
     requested: bool = False
     interruptible: bool = False
 
@@ -20,21 +20,28 @@ _state = _State()
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[None]:
-    """Within it, SIGTERM only sets `requested`, or ends an `interruptible` block."""
-
-    def handle(*_: object) -> None:
-        _state.requested = True
-        if _state.interruptible:
-            _state.interruptible = False
-            raise Preempted
-
-    previous = signal.signal(signal.SIGTERM, handle)
+def accepting_requests() -> Iterator[None]:
+    """For a loop that looks at `requested`, and saves before it stops."""
+    _state.accepted = True
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
-        _state.requested = False
+        _state.accepted = _state.requested = False
+
+
+def request() -> bool:
+    """Asks the loop to stop, and returns whether there is one. Call it in the main thread.
+
+    Raises:
+      Preempted: within an `interruptible` block.
+    """
+    if not _state.accepted:
+        return False
+    _state.requested = True
+    if _state.interruptible:
+        _state.interruptible = False
+        raise Preempted
+    return True
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ Bodies hold no mesh. Each is written for one device, with the collectives of `sh
 compiles them through a `Replicas`: `MeshReplicas` here, or one built on `jax.pmap`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -12,8 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from agentrl_jax.parallel import sharding
-from agentrl_jax.parallel.hardware import Chip, local_chip
+from agentrl_jax.parallel import hosts, sharding
+from agentrl_jax.parallel.hardware import Chip, local_chip, watch_compiler
 from agentrl_jax.parallel.mesh import make_mesh
 from agentrl_jax.parallel.sharding import AXES, DATA, FSDP, REPLICA, TENSOR
 
@@ -76,7 +77,11 @@ class MeshReplicas:
     @classmethod
     def parse(cls, spec: str | None) -> "MeshReplicas":
         """Reads the setting `mesh`, for this process's devices and those of the hosts that it has joined."""
-        return cls(make_mesh(spec, jax.devices()), local_chip())
+        watch_compiler()
+        chip = local_chip()
+        # The memory decides the shapes of programs, in which all hosts must agree.
+        chip = dataclasses.replace(chip, memory=min(hosts.exchange(chip.memory)))
+        return cls(make_mesh(spec, jax.devices()), chip)
 
     def share(self, values: Any) -> Any:
         return _place(values, _shardings(self.mesh, sharding.specs(values)))

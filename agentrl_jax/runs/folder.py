@@ -12,8 +12,9 @@ from etils import epath
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.runs.storage import append, is_remote, locate, refuse_wildcards, write_whole
 
-FORMAT_VERSION = 1
-# Flags that leave what a run learns the same, beyond rounding, and may differ when it resumes.
+FORMAT_VERSION = 1  # Of a study.
+RUN_FORMAT = 2  # Of a run and its checkpoints. training/migrations.py reads the older ones.
+# Settings that leave what a run learns the same, beyond rounding, and may differ when it resumes.
 ADJUSTABLE = {
     *("run_dir", "steps", "save_every", "keep_checkpoints", "eval_every", "eval_data", "log_trees"),
     *("mesh", "dtype", "micro_batch_tokens", "rematerialize", "decode_slots", "kv_tokens"),
@@ -34,6 +35,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
         self.reference = self.path / "reference"
+        self.stores = self.path / "stores"
         self.trees = self.path / "trees"
         self.predictions = self.path / "predictions"
         self.profile = self.path / "profile"
@@ -47,7 +49,7 @@ class RunFolder:
         """The command that made the run, or None if there is no run here."""
         try:
             manifest = json.loads(self._manifest.read_bytes())
-            check_format(manifest["format_version"], self.path)
+            check_format(manifest["format_version"], self.path, RUN_FORMAT)
             refuse_wildcards(self.path)
             return manifest["command"]
         except (FileNotFoundError, NotADirectoryError):
@@ -68,18 +70,20 @@ class RunFolder:
     def check_usable(self, command: str) -> None:
         """Refuses a folder in which `command` would overwrite what it did not write."""
         refuse_wildcards(self.path)
-        if (owner := self.command()) not in (None, command):
+        owner = self.command()
+        if owner not in (None, command):
             raise UsageError(
-                f"--run_dir={self.path} holds a run of `{owner}`. Choose another folder; "
-                f"to start from its weights, pass --model={self.path}."
+                f"`run_dir={self.path}` holds a run of `{owner}`. Choose another folder; "
+                f"to start from its weights, pass `model={self.path}`."
             )
         ours = self.flags, self.metrics, self.model, self.checkpoints, self.reference, self.trees
-        if not owner and (taken := [path for path in ours if path.exists()]):
-            raise UsageError(f"{taken[0]} exists but belongs to no run. Choose another --run_dir.")
+        taken = [path for path in ours if path.exists()]
+        if taken and not owner:
+            raise UsageError(f"{taken[0]} exists but belongs to no run. Choose another `run_dir`.")
 
     def begin(self, command: str, flags: str) -> None:
         """Creates the folder if need be, and records the settings."""
-        manifest = {"format_version": FORMAT_VERSION, "command": command}
+        manifest = {"format_version": RUN_FORMAT, "command": command}
         write_whole(self._manifest, json.dumps(manifest) + "\n")
         write_whole(self.flags, flags)
 
@@ -91,7 +95,7 @@ class RunFolder:
         with contextlib.suppress(OSError):
             if steps := self.saved_steps():
                 kept = f" Fix that, and the run resumes after step {steps[-1]}."
-        return UsageError(f"Cannot write to --run_dir={self.path}: {reason}.{kept}")
+        return UsageError(f"Cannot write to `run_dir={self.path}`: {reason}.{kept}")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -119,8 +123,12 @@ class RunFolder:
         write_lines(self.predictions / f"{step}.jsonl", rows)
 
     def amend(self, step: int, values: Mapping[str, Any]) -> None:
+        """Adds values to the record of a step."""
         records = self.read_metrics()
-        write_lines(self.metrics, ({**r, **values} if r["step"] == step else r for r in records))
+        for record in records:
+            if record["step"] == step:
+                record.update(values)
+        write_lines(self.metrics, records)
 
     def rewind(self, step: int) -> None:
         """Forgets the records of the steps after `step`, which are about to be run again."""
@@ -134,30 +142,36 @@ class RunFolder:
 def scores_by_step(records: Iterable[Mapping[str, Any]], name: str) -> dict[int, float]:
     """An evaluation's score, named as `em`, `by_benchmark.em` or `by_source.nq.f1`."""
 
-    def find(values: Any, rest: str) -> Any:
-        if not isinstance(values, Mapping) or rest in values:
-            return values[rest] if isinstance(values, Mapping) else None
-        inner = (
-            find(values[key], rest[len(key) + 1 :]) for key in values if rest.startswith(f"{key}.")
-        )
-        return next((value for value in inner if value is not None), None)
+    scores = {}
+    for record in records:
+        score = _find(record, "eval_" + name.removeprefix("eval_"))
+        if isinstance(score, int | float) and not math.isnan(score):
+            scores[record["step"]] = score
+    return scores
 
-    found = {
-        record["step"]: find(record, "eval_" + name.removeprefix("eval_")) for record in records
-    }
-    return {
-        step: x for step, x in found.items() if isinstance(x, int | float) and not math.isnan(x)
-    }
+
+def _find(values: Any, dotted_name: str) -> Any:
+    """A value in nested dictionaries, whose keys may hold dots themselves. None if it is absent."""
+    if not isinstance(values, Mapping):
+        return None
+    if dotted_name in values:
+        return values[dotted_name]
+    for key, inner in values.items():
+        if dotted_name.startswith(f"{key}."):
+            found = _find(inner, dotted_name.removeprefix(f"{key}."))
+            if found is not None:
+                return found
+    return None
 
 
 def write_lines(path: epath.Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_whole(path, "".join(to_json(row) + "\n" for row in rows))
 
 
-def check_format(version: int, place: object) -> None:
-    if version > FORMAT_VERSION:
+def check_format(version: int, place: object, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise UsageError(
-            f"{place} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"{place} has format {version}, and this release reads up to {newest}. "
             "Upgrade agentrl_jax."
         )
 

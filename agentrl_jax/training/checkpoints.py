@@ -11,21 +11,26 @@ import jax
 import orbax.checkpoint as ocp
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.learner.update import VALUE_HEAD, TrainState
+from agentrl_jax.learner.state import VALUE_HEAD, TrainState
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
+from agentrl_jax.training import migrations
+from agentrl_jax.runs.folder import RUN_FORMAT, RunFolder, check_format
 
 
 class Progress(NamedTuple):
-    """The steps done, the place in the stream of tasks, and the method's state as JSON.
+    """What a checkpoint holds beside the weights and the optimiser's state.
 
-    An evaluation is `due` if that of the last step was cut short.
+    Attributes:
+      step: how many are done.
+      position: in the stream of tasks.
+      stages: each stage's state, as JSON, by its name.
+      due: whether the evaluation of the last step was cut short.
     """
 
     step: int = 0
     position: int = 0
-    memory: Mapping[str, Any] | None = None
+    stages: Mapping[str, Any] = {}
     due: bool = False
 
 
@@ -53,21 +58,29 @@ class Checkpoints:
             self._manager.close()  # Waits for a save that is under way.
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        sums = {name: _checksum(part) for name, part in state._asdict().items()}
+        optimizer = _named_leaves(state.optimizer)
+        stages = {name: x for name, x in progress.stages.items() if x is not None}
         record = {
-            "format_version": FORMAT_VERSION,
-            **progress._asdict(),
-            "checksums": sums,
+            "format_version": RUN_FORMAT,
+            "step": progress.step,
+            "position": progress.position,
+            "due": progress.due,
+            "stages": list(stages),
+            "optimizer": _layout(optimizer),
+            "checksums": {name: _checksum(part) for name, part in state._asdict().items()},
             "lora": self._lora,
             "critic": VALUE_HEAD in state.params,
         }
-        items = ocp.args.Composite(
-            params=ocp.args.StandardSave(state.params, _by_layer(state.params)),
-            optimizer=ocp.args.StandardSave(state.optimizer),
-            progress=ocp.args.JsonSave(record),
-        )
+        items: dict[str, Any] = {
+            "params": ocp.args.StandardSave(state.params, _by_layer(state.params)),
+            "progress": ocp.args.JsonSave(record),
+        }
+        if optimizer:  # Plain gradient descent has no state, and Orbax saves no empty tree.
+            items["optimizer"] = ocp.args.StandardSave(optimizer)
+        for name, stage_state in stages.items():
+            items[f"stage_{name}"] = ocp.args.JsonSave({"state": stage_state})
         with self._explained():
-            self._manager.save(progress.step, args=items, force=True)
+            self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """Orbax asks this as a save begins, with the new step among `checkpoints`."""
@@ -98,14 +111,37 @@ class Checkpoints:
 
 def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Progress]:
     """The state after `step`, with the shapes and shardings of the abstract state `like`."""
+    folder = run.checkpoints / str(step)
     with reading(run, step) as record:
-        folder = run.checkpoints / str(step)
-        paths = folder / "params", folder / "optimizer", run.reference
-        parts = zip(TrainState._fields, paths, like, strict=True)
-        state: Any = (
-            part and _read(path, part, record["checksums"][name]) for name, path, part in parts
-        )
-        return TrainState(*state), Progress(*(record[name] for name in Progress._fields))
+        sums = record["checksums"]
+        if record["format_version"] == 1:
+            adam = _read(folder / "optimizer", migrations.adam_like(like.params), sums["optimizer"])
+            optimizer = migrations.optimizer_state(adam, like.optimizer)
+            stages = migrations.stage_states(record["memory"])
+        else:
+            optimizer = _read_optimizer(folder, like.optimizer, record)
+            stages = {name: _read_stage(folder, name) for name in record["stages"]}
+        params = _read(folder / "params", like.params, sums["params"])
+        reference = like.reference and _read(run.reference, like.reference, sums["reference"])
+        progress = Progress(record["step"], record["position"], stages, record["due"])
+        return TrainState(params, optimizer, reference), progress
+
+
+def check_fits(run: RunFolder, step: int, like: TrainState) -> None:
+    """Raises if the checkpoint was saved with another optimiser or objective than `like` has."""
+    with reading(run, step) as record:
+        layout = _layout(_named_leaves(like.optimizer))
+        has_reference = run.reference.exists()
+        if record["critic"] != (VALUE_HEAD in like.params) or (like.reference and not has_reference):
+            differing = "objective"
+        elif record.get("optimizer", layout) != layout:
+            differing = "optimiser"
+        else:
+            return
+    raise UsageError(
+        f"{run.path} was trained with another {differing} than `state` has. Undo that to resume "
+        "it, or start a new run from its weights."
+    )
 
 
 @contextlib.contextmanager
@@ -114,13 +150,14 @@ def reading(run: RunFolder, step: int) -> Iterator[dict[str, Any]]:
     folder = run.checkpoints / str(step)
     try:
         record = json.loads((folder / "progress/metadata").read_bytes())
-        check_format(record["format_version"], folder)
+        check_format(record["format_version"], folder, RUN_FORMAT)
         yield record
     except UsageError:
         raise
     except Exception as error:
         advice = "There is no earlier one."
-        if earlier := [saved for saved in run.saved_steps() if saved < step]:
+        earlier = [saved for saved in run.saved_steps() if saved < step]
+        if earlier:
             advice = f"If it is damaged, move it out of the run, and step {earlier[-1]} is used."
         message = f"Cannot read the checkpoint {folder} ({_reason(error)}). {advice}"
         raise UsageError(message) from error
@@ -131,6 +168,30 @@ def _read(path: Any, like: Any, checksum: int) -> Any:
         values = checkpointer.restore(path, like)
     check_sum(path, _checksum(values), checksum)
     return values
+
+
+def _read_optimizer(folder: Any, like: Any, record: Mapping[str, Any]) -> Any:
+    named = _named_leaves(like)
+    if not named:
+        return like
+    restored = _read(folder / "optimizer", named, record["checksums"]["optimizer"])
+    return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in named])
+
+
+def _read_stage(folder: Any, name: str) -> Any:
+    return json.loads((folder / f"stage_{name}/metadata").read_bytes())["state"]
+
+
+def _named_leaves(optimizer_state: Any) -> dict[str, Any]:
+    """Any optimiser's state as one flat dictionary, in which its empty parts take no place."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-") or "state": leaf
+        for path, leaf in jax.tree.leaves_with_path(optimizer_state)
+    }
+
+
+def _layout(leaves: Mapping[str, Any]) -> dict[str, str]:
+    return {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
 
 
 def check_sum(path: Any, found: int, saved: int) -> None:
@@ -149,7 +210,14 @@ def _checksum(values: Any) -> int:
 
 
 def word_sums(leaves: list[Any]) -> list[Any]:
-    return [x.view("uint32").sum(dtype="uint32") for x in leaves]
+    """Each leaf's bits, summed as unsigned numbers of its own width."""
+    sums = []
+    for leaf in leaves:
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        words = leaf.view(f"uint{8 * min(leaf.dtype.itemsize, 4)}")
+        sums.append(words.sum(dtype="uint32"))
+    return sums
 
 
 def _reason(error: BaseException) -> str:

@@ -1,200 +1,190 @@
-"""The loop that all training shares: steps, records, checkpoints and resuming."""
+"""The loop that all training shares: steps, evaluations, records and checkpoints."""
 
 import contextlib
-import dataclasses
 import logging
-import math
-import re
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from agentrl_jax.base.errors import Halt, UsageError
-from agentrl_jax.base.options import Options, option
-from agentrl_jax.evaluation.evaluator import Evaluation
-from agentrl_jax.learner.update import TrainState
-from agentrl_jax.learner.updater import Updater
-from agentrl_jax.models.decoder import Params
+import jax
+
+from agentrl_jax.base.errors import Halt
+from agentrl_jax.base.progress import activity, progress
+from agentrl_jax.evaluation.evaluator import Evaluator
+from agentrl_jax.learner.learner import Learner
+from agentrl_jax.learner.state import TrainState
 from agentrl_jax.parallel import hardware, hosts, preemption
 from agentrl_jax.parallel.preemption import Preempted
-from agentrl_jax.parallel.replicas import MeshReplicas
-from agentrl_jax.runs.folder import RunFolder, scores_by_step
-from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
-from agentrl_jax.training.policy import Policy
+from agentrl_jax.runs.folder import scores_by_step
+from agentrl_jax.training import checkpoints
+from agentrl_jax.training.checkpoints import Progress
+from agentrl_jax.training.options import RunOptions
 from agentrl_jax.training.profiling import traced
+from agentrl_jax.training.writer import RunWriter
 
 _log = logging.getLogger(__name__)
-_SCORE_NAME = r"(eval_)?(by_benchmark\.|by_source\..+\.)?(em|f1|reward(_.+)?)"
-
-
-@dataclasses.dataclass(frozen=True)
-class RunOptions(Options):
-    run_dir: str | None = option(
-        None, "A folder or gs:// path. If it holds a run, that run resumes."
-    )
-    steps: int = option(100, "In total, so raising it continues a finished run.", low=1)
-    seed: int = option(0, "For the order of tasks, and for sampling.", low=0)
-    save_every: int = option(50, "Steps between checkpoints. The last is always saved.", low=1)
-    keep_checkpoints: int = option(2, "How many of the newest to keep.", low=1)
-    eval_every: int = option(0, "Steps between greedy evaluations. 0: none.", low=0)
-    keep_best: str | None = option(None, "Also keep the step with the best such score, as em.")
-    profile: bool = option(False, "Write a JAX trace of this launch's third step, or its last.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.keep_best and not self.eval_every:
-            raise UsageError("--keep_best needs --eval_every=N.")
-        if self.keep_best and not re.fullmatch(_SCORE_NAME, self.keep_best):
-            raise UsageError(
-                f"--keep_best={self.keep_best}: name a score, as em or by_benchmark.f1."
-            )
+Record = dict[str, Any]
 
 
 class StepResult(NamedTuple):
-    """The new state and place in the stream of tasks, and what to record."""
+    """The state and progress after a step, and what to record of it."""
 
     state: TrainState
-    position: int
-    metrics: dict[str, Any]
+    progress: Progress
+    metrics: Record
     trees: list[dict[str, Any]]
 
 
 class Trainer(Protocol):
-    """`memory` is a method's state beside the weights. It is JSON, and is replaced, not changed."""
+    learner: Learner
 
-    updater: Updater
-    memory: Mapping[str, Any]
+    def step(self, state: TrainState, progress: Progress) -> StepResult:
+        """Runs the step after `progress`. Unless it is `Preempted`, it consumes `state`."""
 
-    def observe(self, scores: Mapping[str, Any]) -> None:
+    def observe(self, progress: Progress, scores: Mapping[str, Any]) -> Progress:
         """Takes in an evaluation."""
 
-    def step(self, state: TrainState, step: int, position: int) -> StepResult:
-        """Runs the `step`-th step, from 1. Unless it is `Preempted`, it consumes `state`."""
 
-
-def train(
-    trainer: Trainer,
-    policy: Policy,
-    replicas: MeshReplicas,
-    run: RunFolder,
-    options: RunOptions,
-    evaluate: Callable[[Params], Evaluation] | None = None,
-    token_budget: int | None = None,
-) -> Generator[dict[str, Any], None, None]:
-    """Trains from the run's latest checkpoint, or from `policy`, and yields each step's metrics.
+class Loop:
+    """Trains from the run's latest checkpoint, or else from the model.
 
     With a `token_budget`, the step that brings the run's sampled tokens to it is the last.
-
-    Raises:
-      Preempted: after SIGTERM to any host, once the last whole step is saved.
-      Halt: likewise, if a tool, scorer or world raised it.
     """
-    # In this order, a SIGTERM cannot cut short the wait for the last save.
-    with (
-        preemption.listening(),
-        Checkpoints(run, options.keep_checkpoints, trainer.updater.config) as checkpoints,
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        writer: RunWriter,
+        options: RunOptions,
+        evaluator: Evaluator | None = None,
+        token_budget: int | None = None,
     ):
-        state, progress = _start(trainer.updater, policy, replicas, run, checkpoints, options.seed)
-        saved, profiled = progress, options.profile and min(progress.step + 3, options.steps)
-        trainer.memory = progress.memory or {}
-        unspent = token_budget - sampled_tokens(run, progress.step) if token_budget else math.inf
-        best = _best_so_far(run, options.keep_best)
-        checkpoints.best = max(best, key=best.__getitem__, default=None)
+        self._trainer, self._writer, self._options = trainer, writer, options
+        self._evaluator, self._token_budget = evaluator, token_budget
+        self._folder = writer.folder
 
-        def scores() -> dict[str, Any]:
-            """Evaluates the last step."""
-            nonlocal progress
-            assert evaluate
-            summary, predictions = evaluate(state.policy)
-            if hosts.is_first():
-                with run.writing():
-                    run.add_predictions(progress.step, predictions)
-            trainer.observe(found := {f"eval_{name}": value for name, value in summary.items()})
-            progress = progress._replace(memory=trainer.memory, due=False)
-            if options.keep_best:
-                best.update(_scores([{"step": progress.step, **found}], options.keep_best))
-                checkpoints.best = max(best, key=best.__getitem__, default=None)
-            return found
+    def run(self, label: str) -> Record:
+        """Returns the last step's metrics. `label` begins the lines of progress.
 
+        Raises:
+          Preempted: after a request to any host, once the last whole step is saved.
+          Halt: likewise, if a tool, scorer or world raised it.
+        """
+        if saved := self._folder.saved_steps():
+            checkpoints.check_fits(self._folder, saved[-1], self._trainer.learner.abstract_state())
+        # In this order, a request to stop cannot cut short the wait for the last save.
+        with preemption.accepting_requests(), self._writer:
+            self._start()
+            try:
+                with self._progress_lines(label) as advance:
+                    self._train(advance)
+            except (Preempted, Halt) as stop:
+                self._save_what_is_whole()
+                message = f"{stop} The run resumes after step {self._saved.step}."
+                raise type(stop)(message.strip()) from stop.__cause__
+        hosts.exchange(None)  # Only now is the first host's last record there for all to read.
+        last = {"step": self._saved.step, "run_dir": str(self._folder.path)}
+        return last | self._writer.data_report | next(iter(self._folder.read_metrics()[-1:]), {})
+
+    def _start(self) -> None:
+        learner = self._trainer.learner
+        if self._folder.saved_steps():
+            self._state, self._progress = self._writer.resume(learner.abstract_state())
+        else:
+            self._state, self._progress = learner.init(self._options.seed), Progress()
+            self._writer.begin(self._state)
+        self._saved = self._progress
+
+        # Only the first host has rewound the metrics.
+        records = self._folder.read_metrics() if hosts.is_first() else []
+        sampled = sum(record.get("sampled_tokens", 0) for record in records)
+        scores = scores_by_step(records, self._options.keep_best) if self._options.keep_best else {}
+        kept = {step: scores[step] for step in self._folder.saved_steps() if step in scores}
+        self._sampled, self._scores = hosts.exchange((sampled, kept))[0]
+        self._keep_the_best()
+
+    def _train(self, advance: Callable[[Record], None]) -> None:
+        options = self._options
+        if self._progress.due and self._evaluator:
+            self._evaluate_late()
+        profiled = min(self._progress.step + 3, options.steps) if options.profile else None
+        while not self._is_done():
+            step = self._progress.step + 1
+            with activity(f"step {step} of {options.steps}"):
+                record = self._step(step, profile=step == profiled)
+            saves = self._writer.checkpoints
+            saves.check()
+            if self._is_done() or step % options.save_every == 0 or step == saves.best:
+                self._save()
+            advance(record)
+            self._writer.track(record)
+            if any(hosts.exchange(preemption.requested())):
+                raise Preempted
+
+    def _step(self, step: int, *, profile: bool) -> Record:
+        """Trains, evaluates if that is due, and logs."""
+        with traced(self._folder) if profile else contextlib.nullcontext():
+            began, compiled = time.perf_counter(), hardware.compilations()
+            result = self._trainer.step(self._state, self._progress)
+            record = {"step": step, **result.metrics, "step_s": time.perf_counter() - began}
+        is_due = self._evaluator is not None and step % self._options.eval_every == 0
+        self._state, self._progress = result.state, result.progress._replace(due=is_due)
+        self._sampled += record.get("sampled_tokens", 0)
         try:
-            if progress.due and evaluate and (late := scores()) and hosts.is_first():
-                with run.writing():
-                    run.amend(progress.step, late)
-            saved = progress
-            for step in range(progress.step + 1, options.steps + 1):
-                if unspent <= 0:
-                    break
-                with traced(run) if step == profiled else contextlib.nullcontext():
-                    began, compiled = time.perf_counter(), hardware.compilations()
-                    state, position, metrics, trees = trainer.step(state, step, progress.position)
-                    due = bool(evaluate) and step % options.eval_every == 0
-                    progress = Progress(step, position, trainer.memory, due)
-                    record = {"step": step, **metrics, "step_s": time.perf_counter() - began}
-                try:
-                    record |= scores() if due else {}
-                finally:  # The step is done all the same.
-                    record["compiles"] = hardware.compilations() - compiled
-                    _record(run, record, trees)
-                checkpoints.check()
-                unspent -= record.get("sampled_tokens", 0)
-                is_last = step == options.steps or unspent <= 0
-                if is_last or step % options.save_every == 0 or step == checkpoints.best:
-                    checkpoints.save(state, saved := progress)
-                yield record
-                if any(hosts.exchange(preemption.requested())):
-                    raise Preempted
-        except (Preempted, Halt) as stop:
-            if progress != saved:
-                checkpoints.save(state, progress)
-            resumes = f"The run resumes after step {progress.step}."
-            raise type(stop)(f"{stop} {resumes}".strip()) from stop.__cause__
+            if is_due:
+                record |= self._evaluate()
+        finally:  # The step is done all the same.
+            record["compiles"] = hardware.compilations() - compiled
+            self._writer.log(record, result.trees)
+        return record
 
+    def _evaluate(self) -> Record:
+        """Scores the last step."""
+        assert self._evaluator
+        step, keep_best = self._progress.step, self._options.keep_best
+        with activity("evaluating"):
+            summary, predictions = self._evaluator(self._state.policy)
+        if hosts.is_first():
+            with self._folder.writing():
+                self._folder.add_predictions(step, predictions)
+        self._progress = self._trainer.observe(self._progress, summary)._replace(due=False)
+        scores = {f"eval_{name}": value for name, value in summary.items()}
+        if keep_best:
+            found = scores_by_step([{"step": step, **scores}], keep_best)
+            if not found:
+                _log.warning("`keep_best=%s`: this evaluation has no such score.", keep_best)
+            self._scores |= found
+            self._keep_the_best()
+        return scores
 
-def sampled_tokens(run: RunFolder, step: int) -> int:
-    """By the end of `step`. All hosts must call it, and only the first reads the metrics."""
-    records = run.read_metrics() if hosts.is_first() else []
-    return hosts.exchange(sum(r["sampled_tokens"] for r in records if r["step"] <= step))[0]
+    def _evaluate_late(self) -> None:
+        """Makes up for an evaluation that was cut short."""
+        scores = self._evaluate()
+        if hosts.is_first():
+            with self._folder.writing():
+                self._folder.amend(self._progress.step, scores)
+        self._saved = self._progress
 
+    def _keep_the_best(self) -> None:
+        best = max(self._scores, key=self._scores.__getitem__, default=None)
+        self._writer.checkpoints.best = best
 
-def _start(
-    updater: Updater,
-    policy: Policy,
-    replicas: MeshReplicas,
-    run: RunFolder,
-    saves: Checkpoints,
-    seed: int,
-) -> tuple[TrainState, Progress]:
-    if steps := run.saved_steps():
-        _log.info("Resuming %s after step %d.", run.path, steps[-1])
-        state, progress = restore(run, steps[-1], replicas.abstract(updater.state_shapes()))
-    else:
-        state, progress = updater.start(policy.read_params(), seed), Progress()
-        if state.reference:
-            saves.save_reference(state.reference)
-    if hosts.is_first():
-        with run.writing():
-            if not steps:
-                policy.describe(run.model)
-            run.rewind(progress.step)
-    return state, progress
+    def _is_done(self) -> bool:
+        is_spent = self._token_budget is not None and self._sampled >= self._token_budget
+        return is_spent or self._progress.step >= self._options.steps
 
+    def _save(self) -> None:
+        with activity("saving a checkpoint"):
+            self._writer.checkpoints.save(self._state, self._progress)
+        self._saved = self._progress
 
-def _best_so_far(run: RunFolder, name: str | None) -> dict[int, float]:
-    """The scores of the saved steps. Only the first host has rewound the metrics."""
-    scores = scores_by_step(run.read_metrics(), name) if name and hosts.is_first() else {}
-    saved = run.saved_steps()
-    return hosts.exchange({step: score for step, score in scores.items() if step in saved})[0]
+    def _save_what_is_whole(self) -> None:
+        """A fault between two updates of a step leaves no state of a whole step."""
+        is_consumed = any(array.is_deleted() for array in jax.tree.leaves(self._state))
+        if self._progress.step != self._saved.step and not is_consumed:
+            self._save()
 
-
-def _scores(records: list[dict[str, Any]], name: str) -> dict[int, float]:
-    if not (scores := scores_by_step(records, name)):
-        _log.warning("--keep_best=%s: this evaluation has no such score.", name)
-    return scores
-
-
-def _record(run: RunFolder, record: dict[str, Any], trees: list[dict[str, Any]]) -> None:
-    if hosts.is_first():
-        with run.writing():
-            if trees:
-                run.add_trees(record["step"], trees)
-            run.add_metrics(record)
+    def _progress_lines(self, label: str) -> contextlib.AbstractContextManager:
+        if self._token_budget:
+            return progress("tokens", self._token_budget, self._sampled, by="sampled_tokens")
+        return progress(label, self._options.steps, self._progress.step)

@@ -29,4 +29,4 @@ def traced(run: RunFolder) -> Iterator[None]:
         with run.writing():
             for path in filter(Path.is_file, Path(scratch).rglob("*")):
                 write_whole(run.profile / path.relative_to(scratch), path.read_bytes())
-    _log.info("To see the trace: pip install xprof; xprof --logdir=%s", run.profile)
+    _log.info("To see the trace: pip install xprof; xprof %s", run.profile)

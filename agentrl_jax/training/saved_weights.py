@@ -11,7 +11,7 @@ import numpy as np
 import tensorstore
 from etils import epath
 
-from agentrl_jax.learner.update import VALUE_HEAD
+from agentrl_jax.learner.state import VALUE_HEAD
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes

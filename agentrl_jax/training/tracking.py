@@ -27,12 +27,12 @@ Track = Callable[[Mapping[str, Any]], None]
 @dataclasses.dataclass(frozen=True)
 class TrackingOptions(Options):
     tensorboard: bool = option(True, "Write events to tensorboard/ in the run folder.")
-    wandb: str | None = option(None, "[ENTITY/]PROJECT: send the flags and metrics there.")
+    wandb: str | None = option(None, "Send the settings and metrics to this [ENTITY/]PROJECT.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.wandb and not importlib.util.find_spec("wandb"):
-            raise UsageError("--wandb needs the wandb extra: pip install 'agentrl_jax[wandb]'.")
+            raise UsageError("`wandb` needs the wandb extra: pip install 'agentrl_jax[wandb]'.")
 
 
 @contextlib.contextmanager
@@ -49,7 +49,8 @@ def tracking(run: RunFolder, options: TrackingOptions, values: Values) -> Iterat
                     events.add(record)
             if send:
                 send(scalars(record))
-            if (began := time.monotonic()) >= next_report:
+            began = time.monotonic()
+            if began >= next_report:
                 _write_report(run)
                 pause = (time.monotonic() - began) / _SHARE_OF_TIME
                 next_report = time.monotonic() + max(pause, _SECONDS_BETWEEN_REPORTS)
@@ -78,7 +79,7 @@ def _wandb(run: RunFolder, place: str, values: Values) -> Iterator[Track]:
 
     entity, _, project = place.rpartition("/")
     try:
-        own = wandb.init(
+        client = wandb.init(
             entity=entity or None,
             project=project,
             id=hashlib.sha256(str(run.path).encode()).hexdigest()[:16],  # The same on resuming.
@@ -88,7 +89,7 @@ def _wandb(run: RunFolder, place: str, values: Values) -> Iterator[Track]:
             settings=wandb.Settings(console="off"),
         )
     except wandb.Error as error:
-        raise UsageError(f"--wandb={place}: {error}") from error
-    with own:
-        own.define_metric("*", step_metric="step")  # Its own step cannot go back to a checkpoint.
-        yield lambda record: own.log(dict(record))
+        raise UsageError(f"`wandb={place}`: {error}") from error
+    with client:
+        client.define_metric("*", step_metric="step")  # Its own step cannot go back to a checkpoint.
+        yield lambda record: client.log(dict(record))
