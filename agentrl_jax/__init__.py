@@ -17,24 +17,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentrl_jax.rollout.batch import Batch
     from agentrl_jax.envs.environment import Environment
-    from agentrl_jax.learner.learner import Learner
-    from agentrl_jax.methods.method import Method
-    from agentrl_jax.learner.minibatch import MiniBatch
-    from agentrl_jax.models.model import Model
-    from agentrl_jax.training.run import Run
-    from agentrl_jax.rollout.sampler import Sampler
-    from agentrl_jax.methods.stages.stage import Stage
-    from agentrl_jax.envs.tasks import Tasks
-    from agentrl_jax.learner.state import TrainState
-    from agentrl_jax.evaluation.evaluator import evaluate
-    from agentrl_jax.training.export import export
-    from agentrl_jax.methods.credit import give_credit
-    from agentrl_jax.training.models import load_model
-    from agentrl_jax.envs.tasks import load_tasks
     from agentrl_jax.envs.factory import make_env
+    from agentrl_jax.envs.tasks import Tasks, load_tasks
+    from agentrl_jax.evaluation.evaluator import evaluate
+    from agentrl_jax.learner.learner import Learner
+    from agentrl_jax.learner.minibatch import MiniBatch
+    from agentrl_jax.learner.state import TrainState
+    from agentrl_jax.methods.credit import give_credit
+    from agentrl_jax.methods.method import Method
     from agentrl_jax.methods.presets import preset
+    from agentrl_jax.methods.stages.stage import Stage
+    from agentrl_jax.models.model import Model
+    from agentrl_jax.rollout.batch import Batch
+    from agentrl_jax.rollout.sampler import Sampler
+    from agentrl_jax.training.export import export
+    from agentrl_jax.training.models import load_model
+    from agentrl_jax.training.run import Run
     from agentrl_jax.training.train import train
 
 __version__ = "0.2.0"

@@ -10,10 +10,10 @@ import jax
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, Values, build, names_of, option
-from agentrl_jax.runs.folder import RunFolder
-from agentrl_jax.runs.settings import read_as_text
 from agentrl_jax.cli import process
 from agentrl_jax.parallel import hosts
+from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import read_as_text
 
 _log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import optax
 
-from agentrl_jax.base.bound import Bound
 from agentrl_jax.base.arguments import expect, whole_number
+from agentrl_jax.base.bound import Bound
 from agentrl_jax.base.errors import UsageError, blamed
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.progress import activity

@@ -88,7 +88,9 @@ class _RowSizes:
     turns: np.ndarray
 
 
-def make_minibatch(batch: Batch, objective: Objective, lengths: Lengths, replicas: int) -> MiniBatch:
+def make_minibatch(
+    batch: Batch, objective: Objective, lengths: Lengths, replicas: int
+) -> MiniBatch:
     """Weighs the tokens over all of `batch`, and then cuts it into micro-batches."""
     for rollout in batch:
         _check_credit(rollout, objective)

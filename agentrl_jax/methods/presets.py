@@ -66,7 +66,9 @@ def preset_settings(name: str) -> Values:
     if name in PRESETS:
         return PRESETS[name]
     if ":" not in name:
-        raise UsageError(f"`method={name}`: use one of {', '.join(PRESETS)}, or package.module:name.")
+        raise UsageError(
+            f"`method={name}`: use one of {', '.join(PRESETS)}, or package.module:name."
+        )
     settings = load(name, "method")
     if not isinstance(settings, Mapping):
         raise UsageError(f"`method={name}` must be a dictionary of flags, not {settings!r:.60}.")

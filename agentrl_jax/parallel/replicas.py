@@ -76,7 +76,7 @@ class MeshReplicas:
 
     @classmethod
     def parse(cls, spec: str | None) -> "MeshReplicas":
-        """Reads the setting `mesh`, for this process's devices and those of the hosts that it has joined."""
+        """Reads the setting `mesh`, for the devices of all hosts, which must all call it."""
         watch_compiler()
         chip = local_chip()
         # The memory decides the shapes of programs, in which all hosts must agree.

@@ -31,5 +31,7 @@ class Store:
             try:
                 self._contents[name] = json.loads(path.read_bytes())
             except (OSError, ValueError) as error:
-                raise UsageError(f"Cannot read {path}, which the checkpoint lists: {error}") from None
+                raise UsageError(
+                    f"Cannot read {path}, which the checkpoint lists: {error}"
+                ) from None
         return self._contents[name]

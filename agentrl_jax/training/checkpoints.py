@@ -14,8 +14,8 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.learner.state import VALUE_HEAD, TrainState
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.training import migrations
 from agentrl_jax.runs.folder import RUN_FORMAT, RunFolder, check_format
+from agentrl_jax.training import migrations
 
 
 class Progress(NamedTuple):
@@ -132,7 +132,9 @@ def check_fits(run: RunFolder, step: int, like: TrainState) -> None:
     with reading(run, step) as record:
         layout = _layout(_named_leaves(like.optimizer))
         has_reference = run.reference.exists()
-        if record["critic"] != (VALUE_HEAD in like.params) or (like.reference and not has_reference):
+        if record["critic"] != (VALUE_HEAD in like.params) or (
+            like.reference and not has_reference
+        ):
             differing = "objective"
         elif record.get("optimizer", layout) != layout:
             differing = "optimiser"

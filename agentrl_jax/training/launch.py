@@ -99,7 +99,7 @@ class Launch:
         return Learner(self.model, objective, optimizer, **options)
 
     def optimizer_args(self, step: int) -> dict[str, float]:
-        """What the optimiser is told at a step, and the step records. A user's own needs nothing."""
+        """What the optimiser is told at a step, and the step records. A user's needs nothing."""
         return {"learning_rate": self._optimizer.rate(step)} if self._optimizer else {}
 
     def evaluator(self, *, has_env: bool = True) -> Evaluator | None:
@@ -141,7 +141,9 @@ class Launch:
     def _add_env(self, env: Any) -> None:
         if isinstance(env, Environment):
             made_with = settings_of(env) or {"env": IN_PYTHON}
-            settings = {name: made_with.get(name, self._command.defaults[name]) for name in _OF_THE_ENV}
+            settings = {
+                name: made_with.get(name, self._command.defaults[name]) for name in _OF_THE_ENV
+            }
             self._add_settings_of("env", settings | {"env": made_with["env"]}, "make_env")
             if made_with.get("rebuild_context"):
                 self.given["rebuild_context"] = True
@@ -178,7 +180,10 @@ class Launch:
     def _optimizer_options(self) -> OptimizerOptions | None:
         """None if the caller has passed an optimiser, which is then used as it is."""
         values, defaults = self.values, self._command.defaults
-        options, unread = None, names_of(OptimizerOptions) - {"optimizer"} | {"critic_learning_rate"}
+        options, unread = (
+            None,
+            names_of(OptimizerOptions) - {"optimizer"} | {"critic_learning_rate"},
+        )
         if not isinstance(values["optimizer"], optax.GradientTransformation):
             if values["lr_schedule"] != "constant" and not values["decay_steps"]:
                 if values.get("token_budget"):

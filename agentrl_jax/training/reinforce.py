@@ -107,7 +107,10 @@ class Reinforce:
         )
 
     def _stage_states(self, progress: Progress) -> dict[str, Any]:
-        return {stage.name: progress.stages.get(stage.name, stage.init()) for stage in self.method.stages}
+        return {
+            stage.name: progress.stages.get(stage.name, stage.init())
+            for stage in self.method.stages
+        }
 
 
 class _Waves:

@@ -38,7 +38,13 @@ _REPORTED = ("loss", "grad_norm", "skipped_updates", "packed_tokens")
 
 
 def supervise(
-    model: Any, env: Any, tasks: Any, *, run_dir: str | os.PathLike, steps: int | None, **options: Any
+    model: Any,
+    env: Any,
+    tasks: Any,
+    *,
+    run_dir: str | os.PathLike,
+    steps: int | None,
+    **options: Any,
 ) -> dict[str, Any]:
     """`agentrl sft`, with the arguments of `train`.
 

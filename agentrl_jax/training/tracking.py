@@ -91,5 +91,7 @@ def _wandb(run: RunFolder, place: str, values: Values) -> Iterator[Track]:
     except wandb.Error as error:
         raise UsageError(f"`wandb={place}`: {error}") from error
     with client:
-        client.define_metric("*", step_metric="step")  # Its own step cannot go back to a checkpoint.
+        client.define_metric(
+            "*", step_metric="step"
+        )  # Its own step cannot go back to a checkpoint.
         yield lambda record: client.log(dict(record))

@@ -47,7 +47,9 @@ class MostVaried(Stage):
 
     def check(self, situation: Situation) -> None:
         if int(self.keep_fraction * situation.prompts_per_step) < 1:
-            raise lacking(f"more `prompts_per_step`: `keep_fraction={self.keep_fraction}` keeps none")
+            raise lacking(
+                f"more `prompts_per_step`: `keep_fraction={self.keep_fraction}` keeps none"
+            )
 
     def apply(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any]:
         rewards = [rollout.tree.reward[list(rollout.scores)].tolist() for rollout in batch]

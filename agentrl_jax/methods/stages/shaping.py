@@ -62,7 +62,9 @@ class Abstention(Stage):
     def check(self, situation: Situation) -> None:
         _check_shapeable(situation)
         if not situation.evaluates:
-            _log.warning("Without `eval_every`, the reward for abstaining stays in its early stage.")
+            _log.warning(
+                "Without `eval_every`, the reward for abstaining stays in its early stage."
+            )
 
     def init(self) -> Any:
         return {"best_em": 0.0, "setbacks": 0}

@@ -40,7 +40,9 @@ class AnswerGain(Stage):
         for rollout in batch:
             task = rollout.task
             if not task.answers:
-                raise Halt(f"This method scores the gold answer, and {task.question!r:.60} has none.")
+                raise Halt(
+                    f"This method scores the gold answer, and {task.question!r:.60} has none."
+                )
             asked.append(probes.with_answers(rollout.tree, lead_in, encode(task.answers[0])))
         gains = []
         for tree, means in zip(batch.trees, _mean_logprobs(asked, batch, context), strict=True):

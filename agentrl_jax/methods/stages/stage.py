@@ -117,7 +117,7 @@ class Stage:
         """Raises, before the run begins, if it lacks something that the stage needs."""
 
     def frozen_models(self) -> Mapping[str, Any]:
-        """By name, the models that it needs in `context.frozen`, as `load_model` would take them."""
+        """The models that it needs in `context.frozen`, by name, as `load_model` takes them."""
         return {}
 
 
