@@ -2,23 +2,19 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import jax
-
-from agentrl_jax.agents.rules import Limits
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.base.options import Options, Values, build, option, require
-from agentrl_jax.cli import train
+from agentrl_jax.base.options import Options, build, option, require
+from agentrl_jax.cli import naming, process
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags
-from agentrl_jax.cli.model import LoraOptions, ModelOptions
-from agentrl_jax.models.shapes import SHAPES
-from agentrl_jax.planning.plan import PHASES, USABLE_SHARE, Recipe, plan
-from agentrl_jax.planning.topologies import GIB, parse_topology
-from agentrl_jax.training.policy import open_config
+from agentrl_jax.planning.plan import PHASES, USABLE_SHARE, plan
+from agentrl_jax.planning.recipe import Recipe
+from agentrl_jax.planning.topologies import GIB, Topology, parse_topology
+from agentrl_jax.training.settings import TRAIN_GROUPS
 
 _log = logging.getLogger(__name__)
 _GPUS_PER_NODE = 8
@@ -29,35 +25,31 @@ class PlanOptions(Options):
     topology: str | None = option(None, "A TPU slice such as v6e:4x4, or GPUs such as h100:8.")
 
 
-FLAGS = Flags("plan", PlanOptions, *train.GROUPS)
+FLAGS = Flags("plan", PlanOptions, *TRAIN_GROUPS, DeviceOptions)
 
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """It takes the flags of `train`, and reads neither data nor weights."""
-    jax.config.update("jax_platforms", "cpu")  # Never claims an accelerator that is here.
+    process.stay_on_cpu()
     given = FLAGS.given(arguments)
-    values: Values = FLAGS.defaults | train.with_preset(given)
-    name, devices, model = (
-        require(values, "topology"),
-        build(DeviceOptions, values),
-        require(values, "model"),
-    )
+    name = require(FLAGS.defaults | given, "topology")
+    topology = _topology(name, build(DeviceOptions, given))
+    result = plan(Recipe.of(given), name, topology)
+    result["advice"] = [naming.with_flags(tip) for tip in result["advice"]]
+    _log.info("%s", _table(result))
+    return result
+
+
+def _topology(name: str, devices: DeviceOptions) -> Topology:
+    """With only those GPUs of each node that --devices names."""
     topology = parse_topology(name, devices.memory_fraction)
     if topology.chip.platform == "tpu" and (devices.devices or devices.memory_fraction):
         raise UsageError("--devices and --memory_fraction are for GPUs. Remove them.")
-    if devices.devices:
-        nodes = -(-topology.chips // _GPUS_PER_NODE)
-        topology = topology._replace(
-            chips=min(len(devices.devices.split(",")) * nodes, topology.chips)
-        )
-    config = SHAPES[model] if model in SHAPES and not Path(model).exists() else open_config(model)
-    config = build(LoraOptions, values).adapt(config)
-    dtype, settings = build(ModelOptions, values).dtype or "bfloat16", train.read_settings(values)
-    result = plan(
-        Recipe(config, dtype, values["mesh"], build(Limits, values), settings), name, topology
-    )
-    _log.info("%s", _table(result))
-    return result
+    if not devices.devices:
+        return topology
+    nodes = math.ceil(topology.chips / _GPUS_PER_NODE)
+    per_node = len(devices.devices.split(","))
+    return topology._replace(chips=min(per_node * nodes, topology.chips))
 
 
 def _table(result: dict[str, Any]) -> str:

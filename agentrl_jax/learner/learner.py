@@ -174,9 +174,12 @@ class Learner:
         """
         self._check_state(state)
         expect("minibatch", minibatch, MiniBatch, "one item of what pack returns")
+        if self._objective.entropy_scaling:
+            minibatch = self._scaled_by_entropy(state.policy, minibatch)
         gradient, sums = self.total_gradient(state, minibatch, on_policy=on_policy)
         sums = jax.device_get(sums)
-        state, applied = self.apply_on_mesh(state, gradient, sums, extra_args)
+        loss = sum(part.loss for part in sums)
+        state, applied = self.apply_on_mesh(state, gradient, loss, extra_args)
         metrics = update_metrics(minibatch, sums, jax.device_get(applied))
         if metrics["skipped_updates"]:
             _log.warning("An update was skipped, because its loss or gradient was not finite.")
@@ -238,8 +241,6 @@ class Learner:
         self, state: TrainState, minibatch: MiniBatch, *, on_policy: bool
     ) -> tuple[Params, list[Sums]]:
         """The mini-batch's gradient and each micro-batch's sums, all on the devices."""
-        if self._objective.entropy_scaling:
-            minibatch = self._scaled_by_entropy(state.policy, minibatch)
         total, sums = self._zero_gradient(state.params), []
         for micro in minibatch.micro_batches:
             if on_policy:
@@ -256,12 +257,11 @@ class Learner:
         return total, sums
 
     def apply_on_mesh(
-        self, state: TrainState, gradient: Params, sums: list[Sums], extra_args: dict[str, Any]
+        self, state: TrainState, gradient: Params, loss: Any, extra_args: dict[str, Any]
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         """`apply`, compiled for the mesh. It consumes `state`."""
-        loss = np.float32(sum(part.loss for part in sums))
         params, optimizer, metrics = self._apply(
-            state.params, state.optimizer, gradient, loss, extra_args
+            state.params, state.optimizer, gradient, np.float32(loss), extra_args
         )
         return TrainState(params, optimizer, state.reference), metrics
 

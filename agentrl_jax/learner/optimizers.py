@@ -108,6 +108,16 @@ class OptimizerOptions(Options):
         left = 1 - done if self.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.min_learning_rate + left * (self.learning_rate - self.min_learning_rate)
 
+    def at_step(self, step: int) -> dict[str, float]:
+        """What the updates of a step tell the optimiser that `build` returns."""
+        return {"learning_rate": self.rate(step)}
+
+    def over(self, steps: int) -> "OptimizerOptions":
+        """The same, with a schedule that ends after `steps` unless it has a length of its own."""
+        if self.lr_schedule == "constant" or self.decay_steps:
+            return self
+        return dataclasses.replace(self, decay_steps=steps)
+
     def unread(self) -> set[str]:
         """The settings that this optimiser and schedule have no use for."""
         names = set(_DECAY) if self.lr_schedule == "constant" else set()

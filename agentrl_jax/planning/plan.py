@@ -1,27 +1,27 @@
 """A recipe's memory per chip, from the TPU compiler or from arithmetic."""
 
-import dataclasses
 import logging
+import math
 import re
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
 
-from agentrl_jax.agents.rules import Limits, Rules
-from agentrl_jax.data.tasks import Task
 from agentrl_jax.learner.activations import choose_lengths, layer_bytes, token_bytes
-from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models import lora
+from agentrl_jax.models.decoder import param_shapes
 from agentrl_jax.models.layers.paged_attention import PAGE
-from agentrl_jax.parallel.replicas import MeshReplicas, make_mesh, mesh_shape
+from agentrl_jax.parallel.mesh import make_mesh, mesh_shape
+from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.parallel.sharding import AXES, FSDP, TENSOR
-from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse
+from agentrl_jax.planning.recipe import Recipe
+from agentrl_jax.planning.rehearsal import Understudy, rehearse
 from agentrl_jax.planning.topologies import GIB, Topology, compile_only_tpus
 from agentrl_jax.rollout import capacity
-from agentrl_jax.rollout.engine import PREFILL_SIZES
+from agentrl_jax.rollout.options import PREFILL_SIZES
 from agentrl_jax.rollout.programs import PREFILL_CHUNK
-from agentrl_jax.training.reinforce import Reinforce, Settings
-from agentrl_jax.tree.packing import sequence_lengths
+from agentrl_jax.tree.cutting import sequence_lengths
 
 _log = logging.getLogger(__name__)
 USABLE_SHARE = 0.9
@@ -36,49 +36,39 @@ _ROLLOUT_PROGRAMS = ("sampling_weights", "empty_cache", "prefill", "decode")
 _MAKERS = {
     "sampling_weights": "sampling_weights",
     "empty_cache": "kv_pool",
-    "zero_totals": "gradient",
+    "zero_gradient": "gradient",
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All of a run that decides its memory."""
-
-    config: ModelConfig
-    dtype: str
-    mesh: str | None
-    limits: Limits
-    settings: Settings
-
-
 def plan(recipe: Recipe, name: str, topology: Topology) -> dict[str, Any]:
-    """The result of `agentrl plan`, which `docs/planning.md` describes."""
-    config, settings, chip = recipe.config, recipe.settings, topology.chip
+    """The result of `agentrl plan`. `name` is the topology's."""
+    chip, prompts = topology.chip, recipe.training.prompts_per_step
     mesh: Any = AbstractMesh(tuple(mesh_shape(recipe.mesh, topology.chips)), AXES)
     if chip.platform == "tpu":
         mesh = make_mesh(recipe.mesh, compile_only_tpus(name))
-    replicas, rules = (
-        MeshReplicas(mesh, chip),
-        SizesOnly(recipe.limits, config.context),
-    )
-    config.check_mesh(replicas.shape)
+    replicas = MeshReplicas(mesh, chip)
+    recipe.config.check_mesh(replicas.shape)
     pool = capacity.pool_size(
-        config,
+        recipe.config,
         recipe.dtype,
         replicas,
-        rules,
-        settings.method.growth,
-        settings.engine.kv_tokens,
-        settings.engine.trees_at_once(settings.batch.prompts_per_step, replicas.count),
+        recipe.program,
+        recipe.method.growth.sized(recipe.program.depth),
+        recipe.engine.kv_tokens,
+        recipe.engine.trees_at_once(prompts, replicas.count),
     )
-    parts, seconds = _estimate(recipe, replicas, rules, pool.pages), dict[str, float]()
-    limit, method = USABLE_SHARE * chip.memory, "arithmetic estimate"
-    hopeless = _phase_bytes(parts | {"rollout_work": 0})["rollout"] > limit
-    if chip.platform == "tpu" and not hopeless:
-        method, (parts, seconds) = "TPU compiler", _compile(recipe, replicas, rules, parts)
+    parts = _estimate(recipe, replicas, pool.pages)
+    seconds: dict[str, float] = {}
+    method = "arithmetic estimate"
+    limit = USABLE_SHARE * chip.memory
+    is_hopeless = _phase_bytes(parts | {"rollout_work": 0})["rollout"] > limit
+    if chip.platform == "tpu" and not is_hopeless:
+        method = "TPU compiler"
+        parts, seconds = _compile(recipe, replicas, parts)
     phases = _phase_bytes(parts)
+    over = {phase for phase, size in phases.items() if size > limit}
     return {
-        "fits": max(phases.values()) <= limit,
+        "fits": not over,
         "bytes_per_chip": max(phases.values()),
         "limit_per_chip": int(limit),
         "method": method,
@@ -87,11 +77,9 @@ def plan(recipe: Recipe, name: str, topology: Topology) -> dict[str, Any]:
         "phases": phases,
         "parts": parts,
         "kv_tokens": pool.pages * PAGE,
-        "trees_per_wave": min(
-            pool.pages // pool.per_tree * replicas.count, settings.batch.prompts_per_step
-        ),
+        "trees_per_wave": min(pool.pages // pool.per_tree * replicas.count, prompts),
         "compiler_estimate_s": seconds,
-        "advice": _advice(recipe, replicas, rules, pool, {p for p in phases if phases[p] > limit}),
+        "advice": _advice(recipe, replicas, pool, over) if over else [],
     }
 
 
@@ -99,36 +87,50 @@ def _phase_bytes(parts: dict[str, int]) -> dict[str, int]:
     return {phase: sum(parts[name] for name in names) for phase, names in PHASES.items()}
 
 
-def _estimate(recipe: Recipe, replicas: MeshReplicas, rules: Rules, pages: int) -> dict[str, int]:
+def _estimate(recipe: Recipe, replicas: MeshReplicas, pages: int) -> dict[str, int]:
     """What stays on a chip is exact but for padding. The two working parts are rough."""
-    config, update, tensor = recipe.config, recipe.settings.update, replicas.shape[TENSOR]
-    trained, whole, sampled = capacity.weight_bytes(config, recipe.dtype, replicas)
-    lengths = choose_lengths(config, replicas, update.micro_batch_tokens, update.rematerialize)
+    config, options, tensor = recipe.config, recipe.learner, replicas.shape[TENSOR]
+    weights = capacity.weight_bytes(config, recipe.dtype, replicas)
+    lengths = choose_lengths(config, replicas, options.micro_batch_tokens, options.rematerialize)
     activations = max(
         length * token_bytes(config, tensor, kept=length <= lengths.kept)
-        for length in sequence_lengths(lengths.budget, max(lengths.longest, rules.context))
+        for length in sequence_lengths(lengths.budget, max(lengths.longest, recipe.program.context))
     )
     head = 10 * config.vocab_size * config.hidden_size // tensor  # Gathered, and two gradients.
-    logits = 16 * recipe.settings.engine.decode_slots * config.vocab_size
+    logits = 16 * recipe.engine.decode_slots * config.vocab_size
+    prefill = PREFILL_SIZES[-1] * PREFILL_CHUNK * layer_bytes(config, tensor)
+    has_reference = config.lora_rank or "reference" in recipe.method.objective.columns
     return {
-        "weights": trained,
-        "optimizer": 2 * trained,
-        "reference": whole if recipe.settings.method.objective.kl_weight or config.lora_rank else 0,
-        "sampling_weights": sampled,
+        "weights": weights.trained,
+        "optimizer": round(_optimizer_copies(recipe) * weights.trained),
+        "reference": weights.whole if has_reference else 0,
+        "sampling_weights": weights.sampled,
         "kv_pool": pages * capacity.page_bytes(config, recipe.dtype, replicas),
-        "rollout_work": max(
-            PREFILL_SIZES[-1] * PREFILL_CHUNK * layer_bytes(config, tensor), logits
-        ),
-        "gradient": trained,
-        "update_work": trained + head + activations,
+        "rollout_work": max(prefill, logits),
+        "gradient": weights.trained,
+        "update_work": weights.trained + head + activations,
     }
 
 
+def _optimizer_copies(recipe: Recipe) -> float:
+    """The size of the optimiser's state over that of the trained weights: 2 for Adam."""
+
+    def array_bytes(shapes: Any) -> int:
+        arrays = [x for x in jax.tree.leaves(shapes) if x.ndim]
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+
+    config = recipe.config
+    trained = lora.adapter_shapes(config) if config.lora_rank else param_shapes(config)
+    state = jax.eval_shape(recipe.optimizer.build().init, trained)
+    return array_bytes(state) / array_bytes(trained)
+
+
 def _compile(
-    recipe: Recipe, replicas: MeshReplicas, rules: Rules, estimate: dict[str, int]
+    recipe: Recipe, replicas: MeshReplicas, estimate: dict[str, int]
 ) -> tuple[dict[str, int], dict[str, float]]:
     """The parts as the compiler sizes them, and its estimates of the programs' times."""
-    parts, seconds = estimate | {"rollout_work": 0, "update_work": 0}, {}
+    parts = estimate | {"rollout_work": 0, "update_work": 0}
+    seconds = {}
 
     def measure(traced: jax.stages.Traced) -> None:
         name = traced.fun_name
@@ -150,10 +152,7 @@ def _compile(
         part = "rollout_work" if name in _ROLLOUT_PROGRAMS else "update_work"
         parts[part] = max(parts[part], work)
 
-    understudy, settings = Understudy(replicas.mesh, replicas.chip, measure), recipe.settings
-    no_tasks = list[Task]().__getitem__
-    trainer = Reinforce(recipe.config, recipe.dtype, understudy, rules, no_tasks, settings)
-    rehearse(trainer, understudy, rules, settings)
+    rehearse(recipe, Understudy(replicas.mesh, replicas.chip, measure))
     padded = parts["gradient"]  # It has the shapes of the weights.
     copies = {name: padded * estimate[name] // estimate["weights"] for name in _STATE}
     return parts | copies, seconds
@@ -175,34 +174,30 @@ def _overflow(error: Exception, memory: int) -> int:
 
 
 def _advice(
-    recipe: Recipe, replicas: MeshReplicas, rules: Rules, pool: capacity.PoolSize, over: set[str]
+    recipe: Recipe, replicas: MeshReplicas, pool: capacity.PoolSize, over: set[str]
 ) -> list[str]:
-    """The flags that would shrink the phases in `over`."""
-    update, shape = recipe.settings.update, replicas.shape
-    tips = [
-        (
-            over and shape[TENSOR] < min(4, recipe.config.num_key_value_heads),
-            "Raise tensor in --mesh: it divides the sampling weights, the KV pool and activations.",
-        ),
-        (
-            over and shape[FSDP] < replicas.count,
-            "Move data to fsdp in --mesh: fsdp divides the weights, optimiser and gradient.",
-        ),
-        (
-            "rollout" in over and pool.pages > pool.per_tree,
-            f"Lower --kv_tokens, down to {pool.per_tree * PAGE}: trees then grow in more waves.",
-        ),
-        (
-            "rollout" in over,
-            "Lower --chains, --branches or --max_response_tokens: the pool holds a whole tree.",
-        ),
-        ("update" in over and update.rematerialize is not True, "Set --rematerialize."),
-        (
-            "update" in over and update.micro_batch_tokens != rules.context,
-            f"Set --micro_batch_tokens={rules.context}: the longest path, and no more.",
-        ),
-        ("update" in over, "Lower --max_response_tokens: a micro-batch holds a whole path."),
-        (over and recipe.dtype == "float32", "Set --dtype=bfloat16."),
-        (over, "Or choose a larger --topology."),
-    ]
-    return [tip for applies, tip in tips if applies]
+    """The settings that would shrink the phases in `over`."""
+    tips = []
+    if replicas.shape[TENSOR] < min(4, recipe.config.num_key_value_heads):
+        tips.append(
+            "Raise tensor in `mesh`: it divides the sampling weights, the KV pool and activations."
+        )
+    if replicas.shape[FSDP] < replicas.count:
+        tips.append("Move data to fsdp in `mesh`: fsdp divides the weights, optimiser and gradient.")
+    if "rollout" in over:
+        if pool.pages > pool.per_tree:
+            least = pool.per_tree * PAGE
+            tips.append(f"Lower `kv_tokens`, down to {least}: trees then grow in more waves.")
+        tips.append(
+            "Lower `chains`, `branches` or `max_response_tokens`: the pool holds a whole tree."
+        )
+    if "update" in over:
+        longest_path = recipe.program.context
+        if not recipe.learner.rematerialize:
+            tips.append("Set `rematerialize`.")
+        if recipe.learner.micro_batch_tokens != longest_path:
+            tips.append(f"Set `micro_batch_tokens={longest_path}`: the longest path, and no more.")
+        tips.append("Lower `max_response_tokens`: a micro-batch holds a whole path.")
+    if recipe.dtype == "float32":
+        tips.append("Set `dtype=bfloat16`.")
+    return [*tips, "Or choose a larger `topology`."]

@@ -1,5 +1,6 @@
 """Going through the device calls of a real step, with shapes in place of arrays."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,17 +9,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from agentrl_jax.agents.demonstrations import Span
-from agentrl_jax.agents.rules import Limits, Rules
-from agentrl_jax.learner.updater import Example
+from agentrl_jax.learner.learner import Learner
+from agentrl_jax.models.model import Model
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.parallel.replicas import MeshReplicas
-from agentrl_jax.rollout.engine import PREFILL_SIZES, step_key
-from agentrl_jax.training.reinforce import Reinforce, Settings
-from agentrl_jax.training.supervise import chain
-from agentrl_jax.tree.packing import sequence_lengths
-
-_STOP_STATES = len("</search>")
+from agentrl_jax.planning.recipe import Recipe
+from agentrl_jax.rollout.batch import ADVANTAGE, Batch
+from agentrl_jax.rollout.engine import Engine, step_key
+from agentrl_jax.rollout.options import PREFILL_SIZES
+from agentrl_jax.training.supervise import batch_of, chain
+from agentrl_jax.tree.cutting import sequence_lengths
 
 
 class Understudy(MeshReplicas):
@@ -29,7 +30,8 @@ class Understudy(MeshReplicas):
         self._on_call = on_call
 
     def share(self, values: Any) -> Any:
-        return self.abstract(jax.eval_shape(lambda: values))
+        shapes = jax.eval_shape(lambda: values)
+        return self.abstract(shapes, sharding.specs(shapes))
 
     def local(self) -> "Understudy":
         # Without a pod, libtpu mistakes the first host's chips for a slice of their own, and fails.
@@ -37,45 +39,53 @@ class Understudy(MeshReplicas):
         return Understudy(self.host_mesh(last_host), self.chip, self._on_call)
 
     def localize(self, weights: Any) -> Any:
-        return self.local().abstract(weights, without=sharding.FSDP)
+        return self.local().abstract(weights, sharding.specs(weights, without=sharding.FSDP))
 
-    def compile(
-        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
+    def runner(
+        self, jit: Callable, body: Callable, inputs: tuple, outputs: Any, donate: Sequence[int]
     ) -> Callable[..., Any]:
-        program = self.jit(body, inputs, outputs, donate)
+        program = jit(self.mesh, body, inputs, outputs, donate)
 
         def call(*arguments: Any) -> Any:
-            self._on_call(traced := program.trace(*arguments))
+            traced = program.trace(*arguments)
+            self._on_call(traced)
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced.out_info)
 
         return call
 
 
-class SizesOnly(Rules):
-    """The limits of an episode, without a tokenizer or an environment."""
+def rehearse(recipe: Recipe, replicas: Understudy) -> None:
+    """Calls each program of a training step at the shapes that need the most memory."""
+    absent: Any = None  # Nothing is tokenised, and no weights are read.
+    model = Model(recipe.config, absent, recipe.dtype, replicas, absent)
+    objective = dataclasses.replace(recipe.method.objective, left_to_train=())
+    optimizer = recipe.optimizer.build(1.0 if "values" in objective.columns else None)
+    learner = Learner(model, objective, optimizer, **dataclasses.asdict(recipe.learner))
+    state = learner.abstract_state()
 
-    def __init__(self, limits: Limits, model_context: int):
-        self.set_limits(limits, model_context)
-
-    def stop_table(self, vocab_size: int) -> np.ndarray:
-        return np.zeros((_STOP_STATES, vocab_size), np.int32)
-
-
-def rehearse(trainer: Reinforce, replicas: Understudy, rules: Rules, settings: Settings) -> None:
-    """Calls each of the trainer's programs at the shapes that need the most memory."""
-    updater, sampler = trainer.updater, trainer.engine.sampler
-    state, idle = replicas.abstract(updater.state_shapes()), [()] * replicas.local().count
-    sampler.load(state.policy)
-    sampler.start_prefill(idle, PREFILL_SIZES[-1])
-    sampler.start_decode(idle, settings.engine.decode_slots, step_key(0, 0))
+    growth = recipe.method.growth.sized(recipe.program.depth)
+    trees = recipe.training.prompts_per_step
+    runner = Engine(model, recipe.program, growth, recipe.sampling, recipe.engine, trees).runner
+    idle = [()] * replicas.local().count
+    runner.load(state.policy)
+    runner.start_prefill(idle, PREFILL_SIZES[-1])
+    runner.start_decode(idle, recipe.engine.decode_slots, step_key(0, 0))
 
     # A shorter sequence can need more than the longest, if it keeps its activations.
-    budget, longest, most_kept = updater.lengths
-    lengths = sequence_lengths(budget, max(longest, rules.context))
-    kept = [length for length in lengths if length <= most_kept]
+    limits = learner.scorer.lengths
+    lengths = sequence_lengths(limits.budget, max(limits.longest, recipe.program.context))
+    kept = [length for length in lengths if length <= limits.kept]
     for length in sorted({*kept[-1:], lengths[-1]}):
-        path = chain([Span([0] * (length - 1), False), Span([0], True)])
-        batch = updater.prepare([Example(path)])
-        totals = updater.totals(state, batch)
-    updater.score(state.policy, batch)
-    updater.apply(state.params, state.optimizer, totals, np.float32(0))
+        (minibatch,) = learner.pack(_one_path(recipe, length), trees=1)
+        gradient, _ = learner.total_gradient(state, minibatch, on_policy=True)
+    learner.score(state.policy, minibatch, "old")
+    learner.apply_on_mesh(state, gradient, 0.0, {"learning_rate": 0.0})
+
+
+def _one_path(recipe: Recipe, length: int) -> Batch:
+    """A batch with credit, of one path of `length` tokens."""
+    tree = chain([Span([0] * (length - 1), False), Span([0], True)])
+    batch = batch_of([tree], recipe.program.longest_response, recipe.sampling.temperature)
+    ones = [np.ones(len(tree.parent), np.float32)]
+    batch = batch.with_column("per_turn", ADVANTAGE, ones).with_column("per_row", ADVANTAGE, ones)
+    return batch.with_column("per_turn", "value_target", ones)

@@ -100,7 +100,7 @@ class Launch:
 
     def optimizer_args(self, step: int) -> dict[str, float]:
         """What the optimiser is told at a step, and the step records. A user's needs nothing."""
-        return {"learning_rate": self._optimizer.rate(step)} if self._optimizer else {}
+        return self._optimizer.at_step(step) if self._optimizer else {}
 
     def evaluator(self, *, has_env: bool = True) -> Evaluator | None:
         if not self.options.eval_every:
@@ -185,11 +185,10 @@ class Launch:
             names_of(OptimizerOptions) - {"optimizer"} | {"critic_learning_rate"},
         )
         if not isinstance(values["optimizer"], optax.GradientTransformation):
-            if values["lr_schedule"] != "constant" and not values["decay_steps"]:
-                if values.get("token_budget"):
-                    raise UsageError("With a `token_budget`, `lr_schedule` needs `decay_steps`.")
-                values["decay_steps"] = values["steps"]  # It is recorded, and `steps` may grow.
-            options = build(OptimizerOptions, values)
+            options = build(OptimizerOptions, values).over(self.options.steps)
+            if options.decay_steps != values["decay_steps"] and values.get("token_budget"):
+                raise UsageError("With a `token_budget`, `lr_schedule` needs `decay_steps`.")
+            values["decay_steps"] = options.decay_steps  # It is recorded, since `steps` may grow.
             options.build()
             unread = options.unread()
         for name in sorted(unread & self.given.keys()):

@@ -1,0 +1,52 @@
+"""All of a run's settings that decide its memory and its compiled programs."""
+
+import dataclasses
+from pathlib import Path
+
+from agentrl_jax.agents.limits import Limits, SizesOnly
+from agentrl_jax.base.options import Values, build, require
+from agentrl_jax.learner.learner import LearnerOptions
+from agentrl_jax.learner.optimizers import OptimizerOptions
+from agentrl_jax.methods.method import Method
+from agentrl_jax.methods.presets import method_of
+from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.shapes import SHAPES
+from agentrl_jax.rollout.options import EngineOptions
+from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.training.models import LoraOptions, ModelOptions
+from agentrl_jax.training.options import TrainOptions
+from agentrl_jax.training.policy import open_config
+from agentrl_jax.training.settings import TRAIN, with_preset
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    config: ModelConfig
+    dtype: str
+    mesh: str | None
+    program: SizesOnly
+    method: Method
+    training: TrainOptions
+    sampling: Sampling
+    engine: EngineOptions
+    learner: LearnerOptions
+    optimizer: OptimizerOptions
+
+    @classmethod
+    def of(cls, given: Values) -> "Recipe":
+        """From the settings of `train`. It reads neither data nor weights."""
+        values = TRAIN.defaults | with_preset(given)
+        name, model = require(values, "model"), build(ModelOptions, values)
+        config = SHAPES[name] if name in SHAPES and not Path(name).exists() else open_config(name)
+        return cls(
+            config=build(LoraOptions, values).adapt(config),
+            dtype=model.dtype or "bfloat16",
+            mesh=model.mesh,
+            program=SizesOnly(build(Limits, values), config.context),
+            method=method_of(values, given),
+            training=build(TrainOptions, values),
+            sampling=build(Sampling, values),
+            engine=build(EngineOptions, values),
+            learner=build(LearnerOptions, values),
+            optimizer=build(OptimizerOptions, values),
+        )
