@@ -177,7 +177,7 @@ def carried_weight(weight: float, log_ratios: Sequence[float], clip: float) -> f
     return float(np.clip(weight * change, 1 - clip, 1 + clip))
 
 
-def entropy_factors(entropy: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def entropy_factors(entropy: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Factors that give uncertain tokens more of the advantage (AEPO, arXiv 2510.14545).
 
         factor = 1 + 0.2 · z(entropy, over the sampled tokens)
@@ -186,9 +186,9 @@ def entropy_factors(entropy: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
     Args:
       entropy: each token's, in any shape.
-      mask: of the same shape, True on sampled tokens.
+      counts: of the same shape, in how many rows each token is trained. A mask will do.
     """
-    sampled = entropy[mask].astype(float)
+    sampled = np.repeat(entropy.ravel(), counts.ravel().astype(int)).astype(float)
     if len(sampled) < 2 or sampled.min() == sampled.max():
         return np.ones(entropy.shape)
     return 1 + 0.2 * (entropy - sampled.mean()) / sampled.std(ddof=1)

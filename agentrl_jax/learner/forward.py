@@ -10,8 +10,8 @@ from agentrl_jax.learner.state import VALUE_HEAD
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.models.logprobs import token_logprobs
-from agentrl_jax.models.tree_attention import tree_attention
+from agentrl_jax.models.layers.logprobs import token_logprobs
+from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.tree.packing import Packed
 

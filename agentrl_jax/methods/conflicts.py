@@ -1,6 +1,6 @@
 """Combinations of blocks that make no sense."""
 
-from agentrl_jax.agents.rules import Limits
+from agentrl_jax.agents.limits import Limits
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.methods.blocks import CREDITS, GAINS
 from agentrl_jax.methods.method import Method

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from agentrl_jax.agents.rules import Limits
+from agentrl_jax.agents.limits import Limits
 from agentrl_jax.base.arguments import expect
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import load

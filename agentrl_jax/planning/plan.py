@@ -183,7 +183,9 @@ def _advice(
             "Raise tensor in `mesh`: it divides the sampling weights, the KV pool and activations."
         )
     if replicas.shape[FSDP] < replicas.count:
-        tips.append("Move data to fsdp in `mesh`: fsdp divides the weights, optimiser and gradient.")
+        tips.append(
+            "Move data to fsdp in `mesh`: fsdp divides the weights, optimiser and gradient."
+        )
     if "rollout" in over:
         if pool.pages > pool.per_tree:
             least = pool.per_tree * PAGE

@@ -22,7 +22,7 @@ from agentrl_jax.learner.optimizers import OptimizerOptions
 from agentrl_jax.methods.options import LossOptions
 from agentrl_jax.models.model import Model
 from agentrl_jax.parallel.replicas import MeshReplicas
-from agentrl_jax.rollout.engine import EngineOptions
+from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.settings import IN_PYTHON
 from agentrl_jax.training import setup

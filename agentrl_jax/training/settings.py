@@ -23,7 +23,7 @@ from agentrl_jax.learner.learner import LearnerOptions
 from agentrl_jax.learner.optimizers import OptimizerOptions
 from agentrl_jax.methods import presets
 from agentrl_jax.methods.options import METHOD_GROUPS
-from agentrl_jax.rollout.engine import EngineOptions
+from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs import settings as flag_file
 from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.agents.demonstrations import Span, conversation_spans, demonstrate
-from agentrl_jax.agents.rules import Limits
+from agentrl_jax.agents.limits import Limits
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import build
 from agentrl_jax.data.conversations import parse_conversation

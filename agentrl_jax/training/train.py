@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from agentrl_jax.agents.rules import Limits
+from agentrl_jax.agents.limits import Limits
 from agentrl_jax.base.arguments import expect, wrong_type
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Values, build, names_of, report_unread
@@ -20,7 +20,7 @@ from agentrl_jax.methods.presets import method_of
 from agentrl_jax.methods.stages.stage import Frozen, Situation, Stage, lacking
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout.capacity import weight_bytes
-from agentrl_jax.rollout.engine import EngineOptions
+from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.settings import IN_PYTHON

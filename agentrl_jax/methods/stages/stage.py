@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment

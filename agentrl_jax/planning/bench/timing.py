@@ -167,7 +167,9 @@ def _model(values: Values, options: BenchOptions) -> Model:
     chosen, lora = build(ModelOptions, values), build(LoraOptions, values)
     if chosen.model:
         if options.shape or options.layers:
-            raise UsageError("`shape` and `layers` are for random weights. Remove them, or `model`.")
+            raise UsageError(
+                "`shape` and `layers` are for random weights. Remove them, or `model`."
+            )
         adapter = dataclasses.asdict(lora)
         return load_model(chosen.model, mesh=chosen.mesh, dtype=chosen.dtype, **adapter)
     config, replicas = lora.adapt(options.random_config()), MeshReplicas.parse(chosen.mesh)
