@@ -54,7 +54,8 @@ RUNS = {
     | {"eval_every": 1, "eval_data": "easy.jsonl"},
     "critic": RL | {"method": "turn_ppo", "critic_learning_rate": 0.03},
     "replay": RL
-    | {"method": "epo", "replay": 2, "chains": 2, "corridor_high": 1.0}
+    | {"method": "epo", "replay": 2, "chains": 2}
+    | {"corridor_low": 0.5, "corridor_high": 1.5}  # A sure token's entropy is 0, or just above.
     | {"prompts_per_step": 12, "mini_batch_prompts": 6},
     "sft": COMMON | {"train_data": "chats.jsonl", "prompts_per_step": 2},
 }
