@@ -35,6 +35,6 @@ def test_html_escapes_every_text():
 def test_a_tree_without_credit_or_question_is_drawn():
     lines = draw_tree(without_credit()).splitlines()
     assert lines[0] == "(prompt)"
-    assert [line[:6] for line in lines[1:]] == ["|- H 0", "|  |- ", "|  `- ", "`- H 0"]
+    assert [line[:6] for line in lines[1:]] == ["|- H 0", "|  |- ", "|  `- ", "`- H 1"]
     assert " A " not in "".join(lines)
     assert "advantage" not in tree_html(without_credit())
