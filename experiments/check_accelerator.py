@@ -19,6 +19,7 @@ from agentrl_jax.models.layers import paged_attention as paged
 from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
 from agentrl_jax.parallel.hardware import Chip, local_chip
+from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree
 
@@ -32,7 +33,7 @@ def tree_error(chip: Chip, dtype: str, head: int, window: int | None) -> float:
     nodes = {i: Node(parent) for i, parent in enumerate([-1, 0, 0, 1, 1, 2, 2, 0])}
     for node, size in zip(nodes.values(), (200, 90, 300, 1, 270, 40, 70, 110), strict=True):
         node.add_given([0] * size)
-    ((packed,),), _ = pack([Tree.build(nodes, len(nodes))], budget=1100, width=8)
+    (packed,) = unstack(pack([Tree.build(nodes, len(nodes))], budget=1100).sequences[0])
     q, k, v = _inputs(rng, len(packed.tokens), head)
     cotangent = rng.normal(size=q.shape).astype(np.float32)
 

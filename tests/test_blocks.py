@@ -3,23 +3,26 @@
 import functools
 import math
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 from agentrl_jax import estimators, testing
+from agentrl_jax.agents.demonstrations import begin
 from agentrl_jax.cli import train
 from agentrl_jax.envs.builtin.lookup import lookup
 from agentrl_jax.estimators import expansion, groups, signal_credit, turn_credit
-from agentrl_jax.learner.activations import Lengths
 from agentrl_jax.learner.scoring import Scorer
-from agentrl_jax.learner.update import Forward
-from agentrl_jax.learner.updater import _in_first_row, on_turns
-from agentrl_jax.methods.options import ScheduleOptions
-from agentrl_jax.methods.presets import PRESETS
+from agentrl_jax.learner.state import TrainState
+from agentrl_jax.methods.presets import PRESETS, method_of, preset, with_preset
+from agentrl_jax.methods.stages import probes, schedules, signals
+from agentrl_jax.methods.stages.stage import Context
+from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.sampling import Sampling, top_entropy
-from agentrl_jax.training import signals, stages
+from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.tree.rows import trained_turns
 from agentrl_jax.tree.tree import Node, Tree
 from experiments.presets import early_bird
 from tests import reference, toys
@@ -103,17 +106,38 @@ def test_turn_means_rows_of_first_sight_and_schedules():
         estimators.token_weights(np.array([[1, 1, 0, 1], [1, 0, 0, 0]]), "turn-mean") * 6,
         [[1, 1, 0, 2], [2, 0, 0, 0]],
     )
-    assert _in_first_row(np.array([[1, 2], [1, 3], [4, 4]])).tolist() == [[1, 1], [0, 1], [1, 1]]
+    tree = Tree.build({i: Node(parent) for i, parent in enumerate(PARENT)}, 6)
+    assert trained_turns(tree, turns_once=True) == {2: (1, 2), 3: (3,), 5: (4, 5)}
     assert [groups.turn_cap([5, 8], 2, step) for step in range(1, 6)] == [5, 5, 8, 8, 8]
     assert [groups.length_penalty(n, 100, 20) for n in (10, 80, 90, 100)] == [0, 0, -0.5, -1]
 
 
+def applied(stage, tree, scorer, rules, state=None):
+    """The batch of one tree after a stage, and the stage's state."""
+    batch = batch_of([tree], 128).with_rollouts([Rollout(toys.task(), tree, {}, {})])
+    context = Context(
+        step=1,
+        rng=np.random.default_rng(0),
+        train_state=TrainState(toys.random_params(), None),
+        scorer=scorer,
+        rules=rules,
+        frozen={},
+        store=None,
+    )
+    return stage.apply(batch, state, context)
+
+
 def test_the_corridor_compares_each_depth_with_its_own_past():
-    tree = toys.random_tree(np.random.default_rng(1), 2)
-    entropy, options = np.full(len(tree.tokens), 3.0), ScheduleOptions()
-    assert stages.corridor([tree], [entropy], [], options, 1) == (0, [[3, 1]])
-    assert stages.corridor([tree], [entropy], [[2, 2]], options, 1) == (1, [[5, 3]])
-    assert stages.corridor([tree], [entropy], [[2, 2]], options, 2)[0] == 0
+    def corridor(history, max_turns):
+        batch, history = applied(stage, tree, scorer, toys.rules(max_turns=max_turns), history)
+        return batch.metrics["outside_corridor"], history
+
+    tree, scorer = toys.random_tree(np.random.default_rng(1), 2), mock.Mock()
+    scorer.trees.return_value = [np.full(len(tree.tokens), 3.0)]
+    (stage,) = (x for x in preset("epo").stages if isinstance(x, schedules.Corridor))
+    assert corridor([], max_turns=1) == (0, [[3, 1]])
+    assert corridor([[2, 2]], max_turns=1) == (1, [[5, 3]])
+    assert corridor([[2, 2]], max_turns=2)[0] == 0
 
 
 def picks(function, own, keys=1, **options):
@@ -166,15 +190,14 @@ def test_head_entropy_counts_ten_tokens_and_the_sampled_one():
 
 @pytest.fixture(scope="module")
 def scoring():
-    """A tree, a scorer, the plain mean log-probability of some tokens, and the sizes scored."""
+    """A tree, its signal from a stage, the plain mean log-probability of some tokens, and the sizes scored."""
     params, tree = toys.random_params(), toys.random_tree(np.random.default_rng(4), 7)
-    scorer = Scorer(
-        Forward(toys.CONFIG, "float32", 1.0, 999), toys.replicas(), Lengths(1024, 1024, 999)
-    )
+    scorer = mock.Mock(wraps=Scorer(toys.model(), micro_batch_tokens=1024))
 
-    def score(trees):
-        sizes.append(sum(len(own.tokens) for own in trees))
-        return scorer.trees(params, trees)
+    def score(stage, rules):
+        batch, _ = applied(stage, tree, scorer, rules)
+        sizes.append(sum(len(probe.tokens) for probe in scorer.trees.call_args.args[1]))
+        return batch[0].per_turn["signal"]
 
     def mean(context, tokens):
         return reference.logprobs(toys.CONFIG, params, np.array([*context, *tokens]))[
@@ -187,7 +210,7 @@ def scoring():
 
 def test_the_gold_answer_after_every_turn_costs_only_its_own_tokens(scoring):
     (tree, score, mean, sizes), encode = scoring, toys.chat().tokenizer.encode
-    (gains,) = signals.answer_gains(score, toys.rules(), [toys.task()], [tree], of_logs=True)
+    gains = score(signals.AnswerGain(of_logs=True), toys.rules())
     lead, inner = encode("<think></think><answer>\\boxed{"), set(tree.paths) - set(tree.leaves)
     after = {node: mean([*toys.path(tree, node), *lead], encode("gold")) for node in inner}
     close(gains, [after[n] - after[tree.parent[n]] if n in inner - {0} else 0 for n in range(7)])
@@ -197,10 +220,7 @@ def test_the_gold_answer_after_every_turn_costs_only_its_own_tokens(scoring):
 def test_an_observations_gain_and_a_hints_evidence(scoring):
     (tree, score, mean, _), rules = scoring, toys.rules(toys.toy_env(hint=lambda task: "psst"))
     said = {n: tree.tokens[tree.span(n)][tree.sampled[tree.span(n)]] for n in tree.paths}
-    (gains,), (evidence,) = (
-        signals.observation_gains(score, rules, [tree]),
-        signals.hint_evidence(score, rules, [toys.task()], [tree]),
-    )
+    gains, evidence = score(signals.ObservationGain(), rules), score(signals.HintEvidence(), rules)
     prompt = toys.chat().prompt([{"role": "user", "content": "psst\n\nq"}])
     for node in list(tree.paths)[1:]:
         seen, hidden = toys.path(tree, node), tree.length[node] - len(said[node])
@@ -223,7 +243,7 @@ def test_an_observations_gain_and_a_hints_evidence(scoring):
 def test_lookup_scores_the_move_that_is_due():
     task = (env := lookup()).generate("eval/1")
     chain, rules, scores = task.columns["chain"], toys.roomy(env), []
-    state, right = rules.start(task)[0], f"<answer>\\boxed{{{chain[-1]}}}</answer>{toys.END}"
+    state, right = begin(rules, task).state, f"<answer>\\boxed{{{chain[-1]}}}</answer>{toys.END}"
     assert rules.notes(state, toys.play(rules, right, state=state).state).annotations == {
         "score": 0
     }
@@ -250,7 +270,7 @@ def test_every_preset_builds_and_is_listed_and_documented():
     page = (Path(__file__).parents[1] / "docs/methods.md").read_text()
     assert agentrl("methods")["methods"] == list(PRESETS) and len(PRESETS) == 31
     for name, flags in PRESETS.items():
-        assert train.read_settings(train.FLAGS.defaults | flags) and f"\n| `{name}` |" in page
+        assert method_of(train.FLAGS.defaults | flags) and f"\n| `{name}` |" in page
         assert flags.keys() <= train.FLAGS.defaults.keys()
 
 
@@ -286,19 +306,20 @@ def test_what_makes_no_sense_is_refused_at_the_start(
 
 
 def test_a_replaced_block_takes_none_of_the_presets_settings():
-    assert train.with_preset({"method": "gigpo"})["invalid_cost"] == 0.1
-    assert "invalid_cost" not in train.with_preset({"method": "gigpo", "credit": "state_value"})
+    assert with_preset({"method": "gigpo"})["invalid_cost"] == 0.1
+    assert "invalid_cost" not in with_preset({"method": "gigpo", "credit": "state_value"})
 
 
 def test_a_turn_that_is_trained_once_gets_the_mean_of_its_rows():
     tree = Tree.build({i: Node(parent) for i, parent in enumerate(PARENT)}, 6)
-    credit = on_turns(tree, estimators.Credit(*np.zeros((2, 6)), np.array([0, 0, 3, -1, 0, 5])))
-    close(credit.turn_advantage[1:], [1, 3, -1, 5, 5])
+    by_turn, by_row = {"advantage": np.zeros(6)}, {"advantage": np.array([0, 0, 3, -1, 0, 5])}
+    rollout = Rollout(toys.task(), tree, {}, {}, per_turn=by_turn, per_row=by_row)
+    close(rollout.turn_advantages()[1:], [1, 3, -1, 5, 5])
 
 
 def test_the_placeholder_keeps_the_observations_frame_and_length():
     rules = toys.roomy(toys.toy_env(lambda query: "y" * 25, "json"))
     (node := Node(0)).add_sampled(toys.ids(toys.END), [0.0])
     node.add_given(rules.dialogue.protocol.results(["y" * 25], closed=True))
-    blind = toys.text(signals._blinded(node, rules))
+    blind = toys.text(probes._blinded(node, rules))
     assert blind == toys.text(node.tokens).replace("y" * 25, "No information found.....")

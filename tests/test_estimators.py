@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 from agentrl_jax import estimators
 from agentrl_jax.estimators.branching import expansion_scores
-from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES, token_advantages
+from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES
 from agentrl_jax.estimators.rows import AGGREGATIONS
 
 variants = chex.variants(without_jit=True, with_jit=True, with_pmap=True)
@@ -105,12 +105,6 @@ class CreditTest(chex.TestCase):
         credit = self.variant(functools.partial(estimators.grpo_credit, divide_by_std=False))
         got = credit(turns([-1, 0, 0, 2, 3], reward=[0, 1, 0, 0, 0]))
         assert got.row_advantage.tolist() == [0, 0.5, 0, 0, -0.5]
-
-    @variants
-    def test_tokens_get_their_turns_and_their_rows_advantage(self):
-        credit = estimators.Credit(jnp.zeros(3), jnp.array([9.0, 1, 2]), jnp.array([0.0, 0, 10]))
-        rows = jnp.array([2]), jnp.array([[1, 1, 2, 0]]), jnp.array([[1, 0, 1, 0]])
-        assert self.variant(token_advantages)(credit, *rows).tolist() == [[11, 0, 12, 0]]
 
 
 class LossTest(chex.TestCase):

@@ -25,6 +25,6 @@ def names_from_the_package(script):
 
 def test_every_name_that_a_script_takes_from_the_package_exists():
     names = [name for path in EXPERIMENTS.rglob("*.py") for name in names_from_the_package(path)]
-    assert "agentrl_jax.cli.train.with_preset" in names
+    assert "agentrl_jax.cli.quickstart.WARM_START" in names
     for name in names:
         pkgutil.resolve_name(name)

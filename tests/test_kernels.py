@@ -7,15 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.agents.rules import Limits
-from agentrl_jax.methods.compose import MethodOptions
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.layers.kernels.tree import visible_blocks
 from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.models.layers.tree_mask import TreeMask
 from agentrl_jax.parallel.hardware import Chip
-from agentrl_jax.planning.rehearsal import SizesOnly, Understudy, rehearse
-from agentrl_jax.training.reinforce import Reinforce, Settings
+from agentrl_jax.planning.recipe import Recipe
+from agentrl_jax.planning.rehearsal import Understudy, rehearse
 from experiments import check_accelerator
 from tests import toys
 from tests.test_rollout import TREE, assert_fresh_logprobs
@@ -66,7 +64,7 @@ def test_a_rollout_through_the_kernels_has_the_logprobs_of_a_fresh_pass():
 @pytest.mark.parametrize(
     ("kind", "platform", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")]
 )
-def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatch):
+def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatch, toy_folder):
     if jax.__version_info__ >= (0, 11):  # It asks which GPU this is, and the mesh is of CPUs.
         name = "jax._src.pallas.triton.gpu_info.get_device_kind"
         monkeypatch.setattr(name, lambda: "NVIDIA H100")
@@ -77,11 +75,10 @@ def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatc
             with_kernels.add(traced.fun_name)
 
     mesh = toys.replicas("data=2,fsdp=2,tensor=2").mesh
-    replicas, rules = Understudy(mesh, Chip(kind, 2**34, kind), lower), SizesOnly(Limits(), 128)
-    settings = Settings(MethodOptions().build())
+    recipe = Recipe.of({"model": str(toy_folder), "dtype": "bfloat16"})
     config = dataclasses.replace(
         toys.CONFIG, sliding=Sliding((True, False), 9, Rope()), lora_rank=2
     )
-    trainer = Reinforce(config, "bfloat16", replicas, rules, toys.task, settings)
-    rehearse(trainer, replicas, rules, settings)
-    assert with_kernels == {"prefill", "decode", "accumulate", "target_logprobs"}
+    replicas = Understudy(mesh, Chip(kind, 2**34, kind), lower)
+    rehearse(dataclasses.replace(recipe, config=config), replicas)
+    assert with_kernels == {"prefill", "decode", "accumulate", "run_model"}

@@ -8,10 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from agentrl_jax import estimators
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.learner.update import TrainState
-from agentrl_jax.methods.method import Objective
+from agentrl_jax.learner.state import TrainState
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.layers.rope import Rope
@@ -22,10 +20,18 @@ from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
 from agentrl_jax.training.saved_weights import SavedWeights
 from tests import toys
 from tests.test_rollout import TREE, assert_same_trees
-from tests.test_update import assert_same_update, examples, nudged, packed_update, updater_for
+from tests.test_update import (
+    PPO,
+    assert_same_update,
+    examples,
+    learner_for,
+    nudged,
+    packed_update,
+    totals_of,
+)
 
 MIX = "data=2,fsdp=2,tensor=2"
-OBJECTIVE = Objective(estimators.ppo_loss, "token-mean", kl_weight=0.3)
+OBJECTIVE = PPO._replace(kl_weight=0.3)
 WIDE = dataclasses.replace(toys.CONFIG, num_attention_heads=16, num_key_value_heads=8)
 FAMILIES = {
     "qwen2": dataclasses.replace(WIDE, model_type="qwen2"),
@@ -43,10 +49,11 @@ def trees(mesh):
 @functools.cache
 def update(family, mesh):
     """A mini-batch's totals, and the gradient norm that the optimiser finds in them."""
-    updater = updater_for(OBJECTIVE, mesh, config=FAMILIES[family], micro_batch_tokens=96)
+    learner = learner_for(OBJECTIVE, mesh, config=FAMILIES[family], micro_batch_tokens=96)
     old = toys.random_params(0, FAMILIES[family])
-    totals, _ = packed_update(updater, examples(0), nudged(old, 1), old, nudged(old, 2))
-    return totals, updater.apply(*updater.start(old)[:2], totals, np.float32(0))[2]["grad_norm"]
+    totals, _ = packed_update(learner, examples(0), nudged(old, 1), old, nudged(old, 2))
+    _, metrics = learner.apply_on_mesh(learner.init(), totals.gradient, 0, {"learning_rate": 0.0})
+    return totals, metrics["grad_norm"]
 
 
 @pytest.mark.parametrize("mesh", ["data=8", "fsdp=8", "tensor=8", MIX])
@@ -78,9 +85,10 @@ def test_a_sharded_adapter_of_gemma_has_the_gradient_that_the_merged_weights_imp
     changed = {name: base["layers"][name] + 0.5 * b @ a for name, (a, b) in pairs.items()}
 
     def totals(config, mesh, trained):
-        updater, share = updater_for(OBJECTIVE, mesh, config=config), toys.replicas(mesh).share
+        learner, share = learner_for(OBJECTIVE, mesh, config=config), toys.replicas(mesh).share
         state = TrainState(share(trained), None, share(base))
-        return jax.device_get(updater.totals(state, updater.prepare(examples(0))))
+        (minibatch,) = learner.pack(examples(0), trees=3)
+        return totals_of(learner, state, minibatch, on_policy=True)
 
     got, whole = (
         totals(adapted, MIX, adapter),
@@ -100,12 +108,11 @@ def share_of_first_device(values):
 
 def test_a_checkpoint_of_8_devices_restores_on_2_and_on_the_host_in_shards(tmp_path):
     run, params = RunFolder(tmp_path), toys.random_params()
-    state = updater_for(devices="fsdp=4,tensor=2").start(params)
+    state = learner_for(devices="fsdp=4,tensor=2").init()
     assert share_of_first_device(state) < 0.14
     with Checkpoints(run, 1, toys.CONFIG) as checkpoints:
         checkpoints.save(state, Progress(3, 7))
-    shapes = updater_for().state_shapes()
-    restored, progress = restore(run, 3, toys.replicas("tensor=2").abstract(shapes))
+    restored, progress = restore(run, 3, learner_for(devices="tensor=2").abstract_state())
     assert progress == Progress(3, 7) and share_of_first_device(restored) < 0.51
     chex.assert_trees_all_equal(*jax.device_get((restored, state)))
     chex.assert_trees_all_equal(
@@ -143,4 +150,4 @@ def test_tensor_stays_within_a_host_and_divides_the_heads():
     with pytest.raises(UsageError, match="the 2 devices of a host"):
         make_mesh("tensor=4", [device(i, i // 2) for i in range(4)])
     with pytest.raises(UsageError, match="tensor=4 must divide the model's num_key_value_heads, 2"):
-        updater_for(devices="tensor=4")
+        learner_for(devices="tensor=4")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import threading
+from unittest import mock
 
 import chex
 import jax
@@ -11,49 +12,56 @@ import pytest
 
 from agentrl_jax import estimators
 from agentrl_jax.envs import tool
-from agentrl_jax.learner.updater import Example
+from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.tools.executor import Executor, Job, Outcome
-from tests import toys
+from tests import flat, toys
 from tests.test_executor import finish
 from tests.test_rollout import TREE, assert_same_trees
-from tests.test_update import TURN, assert_same_update, examples, flat_update, nudged, updater_for
+from tests.test_update import (
+    TURN,
+    assert_same_update,
+    examples,
+    learner_for,
+    nudged,
+    packed_update,
+    totals_of,
+    train,
+)
 from tests.toys import toy_env
 
-SKIPPING = dataclasses.replace(TURN, needs_advantage=True)
 
-
-def with_equal_rewards(example, credit=estimators.tree_credit):
-    tree = dataclasses.replace(example.tree, reward=np.full_like(example.tree.reward, 0.1))
-    return Example(tree, jax.device_get(jax.jit(credit)(tree.turns)))
+def with_equal_rewards(batch, count, credit=estimators.tree_credit):
+    """In the first `count` trees."""
+    trees = batch.trees
+    for i in range(count):
+        trees[i] = dataclasses.replace(trees[i], reward=np.full_like(trees[i].reward, 0.1))
+    return give_credit(batch.with_trees(trees), credit)
 
 
 @pytest.mark.parametrize("credit", [estimators.tree_credit, estimators.grpo_credit])
 def test_a_tree_without_advantages_is_not_packed_but_still_weighs(credit):
-    first, *others = examples(0, credit)
-    batch, old = [with_equal_rewards(first, credit), *others], toys.random_params()
-    updater, params = updater_for(SKIPPING), nudged(old, 1)
-    prepared = updater.prepare(batch)
-    scores = updater.score(updater.start(old).params, prepared)
-    totals = jax.device_get(updater.totals(updater.start(params), prepared, scores))
-    assert prepared.skipped_trees == 1
-    assert prepared.packed_tokens == sum(len(tree.tokens) for tree, *_ in others)
-    assert_same_update(totals, *flat_update(TURN, batch, params, old))
+    batch, old = with_equal_rewards(examples(0), 1, credit), toys.random_params()
+    totals, minibatch = packed_update(learner_for(skips=True), batch, nudged(old, 1), old)
+    assert minibatch.skipped_trees == 1
+    assert minibatch.packed_tokens == sum(len(tree.tokens) for tree in batch.trees[1:])
+    assert_same_update(totals, *flat.update(TURN, batch, nudged(old, 1), old))
 
 
-@pytest.mark.parametrize("objective", [TURN, dataclasses.replace(SKIPPING, kl_weight=0.1)])
-def test_it_is_packed_if_another_term_may_need_it(objective):
-    prepared = updater_for(objective).prepare([with_equal_rewards(examples(0)[0])])
-    assert prepared.skipped_trees == 0 < prepared.packed_tokens
+@pytest.mark.parametrize(
+    ("changes", "skips"),
+    [({}, False), ({"kl_weight": 0.1}, True), ({"entropy_scaling": True}, True)],
+)
+def test_it_is_packed_if_another_term_may_need_it(changes, skips):
+    learner = learner_for(TURN._replace(**changes), skips=skips)
+    (minibatch,) = learner.pack(with_equal_rewards(examples(0), 3), trees=3)
+    assert minibatch.skipped_trees == 0 < minibatch.packed_tokens
 
 
 def test_momentum_and_decay_go_on_when_every_tree_is_skipped():
-    batches, results = [examples(0), list(map(with_equal_rewards, examples(1)))], []
-    for objective in (TURN, SKIPPING):
-        updater = updater_for(objective, learning_rate=1e-2)
-        prepared = [updater.prepare(batch) for batch in batches]
-        results.append(
-            jax.device_get(updater.train(updater.start(toys.random_params()), prepared, 1))
-        )
+    batches, results = [examples(0), with_equal_rewards(examples(1), 3)], []
+    for skips in (False, True):
+        learner = learner_for(skips=skips)
+        results.append(jax.device_get(train(learner, learner.init(), batches, rate=1e-2)))
     (wanted, all_seen), (got, metrics) = results
     chex.assert_trees_all_equal(got, wanted)
     assert (metrics["skipped_trees"], all_seen["skipped_trees"]) == (3, 0)
@@ -61,17 +69,17 @@ def test_momentum_and_decay_go_on_when_every_tree_is_skipped():
         assert metrics[name] == all_seen[name]
 
 
-def test_the_first_mini_batch_needs_no_pass_for_old_logprobs(monkeypatch):
-    state = (updater := updater_for()).start(toys.random_params())
-    first, second = (updater.prepare(examples(seed)) for seed in range(2))
-    with_pass = updater.totals(state, first, updater.score(state.params, first))
-    assert_same_update(
-        jax.device_get(updater.totals(state, first)), with_pass.loss, with_pass.gradient
-    )
-    scored, score = [], updater.score
-    monkeypatch.setattr(updater, "score", lambda w, batch: scored.append(batch) or score(w, batch))
-    updater.train(state, [first, second], 1)
-    assert [batch is second for batch in scored] == [True]
+def test_the_first_mini_batch_needs_no_pass_for_old_logprobs():
+    learner, batches = learner_for(), [examples(0), examples(1)]
+    state = learner.init()
+    (first,), (second,) = (learner.pack(batch, trees=3) for batch in batches)
+    with_pass = totals_of(learner, state, learner.score(state.policy, first, "old"))
+    without = totals_of(learner, state, first, on_policy=True)
+    assert_same_update(without, with_pass.loss, with_pass.gradient)
+    with mock.patch.object(learner, "score", wraps=learner.score) as score:
+        train(learner, state, batches, rate=1e-6)
+    scored = [call.args[1].packed_tokens for call in score.call_args_list]
+    assert scored == [second.packed_tokens] != [first.packed_tokens]
 
 
 def test_a_cached_tool_runs_once_per_tree_and_query_and_gives_the_same_trees():

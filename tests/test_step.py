@@ -9,42 +9,46 @@ import pytest
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.learner.updater import UpdateOptions
-from agentrl_jax.methods.compose import MethodOptions
-from agentrl_jax.methods.presets import PRESETS
+from agentrl_jax.learner.learner import Learner
+from agentrl_jax.learner.optimizers import OptimizerOptions
+from agentrl_jax.methods.presets import PRESETS, method_of, preset
 from agentrl_jax.parallel import hardware
-from agentrl_jax.rollout.engine import EngineOptions
-from agentrl_jax.training.reinforce import BatchOptions, Reinforce, Settings
-from experiments.pmap_lookup import PmapReplicas
+from agentrl_jax.rollout.sampler import Sampler
+from agentrl_jax.training.checkpoints import Progress
+from agentrl_jax.training.options import TrainOptions
+from agentrl_jax.training.reinforce import Reinforce
 from tests import toys
-from tests.toys import CONFIG, toy_env
+from tests.pmap_replicas import PmapReplicas
+from tests.toys import toy_env
 
 SMALL = {"chains": 3, "rounds": 1, "branches": 2}
 
 
-def run(steps, env=None, replicas=None, tasks=toys.task, rate=1e-3, **method):
+def run(steps, env=None, replicas=None, tasks=toys.task, rate=1e-3, **settings):
     """Yields the state and metrics after each step."""
-    settings = Settings(
-        MethodOptions(**SMALL | method).build(),
-        BatchOptions(prompts_per_step=4, mini_batch_prompts=2),
-        engine=EngineOptions(decode_slots=16, deterministic=True),
-        update=UpdateOptions(learning_rate=rate, micro_batch_tokens=256),
-    )
+    model, method = toys.model(devices=replicas), method_of(SMALL | settings)
+    optimizer = OptimizerOptions(learning_rate=rate)
     trainer = Reinforce(
-        CONFIG, "float32", replicas or toys.replicas(), toys.rules(env), tasks, settings
+        method=method,
+        sampler=Sampler(model, toys.rules(env), method.growth, decode_slots=16, deterministic=True),
+        learner=Learner(model, method.objective, optimizer.build(), micro_batch_tokens=256),
+        tasks=tasks,
+        options=TrainOptions(prompts_per_step=4, mini_batch_prompts=2),
+        optimizer_args=optimizer.at_step,
     )
-    state, position = trainer.updater.start(toys.searcher()), 0
-    for step in range(1, steps + 1):
-        state, position, metrics, _ = trainer.step(state, step, position)
+    state, progress = trainer.learner.init(), Progress()
+    for _ in range(steps):
+        state, progress, metrics, _ = trainer.step(state, progress)
         yield state, metrics
 
 
 def test_the_defaults_are_the_published_settings():
-    method, update = MethodOptions().build(), UpdateOptions()
-    growth, loss = method.growth, method.objective.loss
-    assert (growth.chains, growth.rounds, growth.branches, method.leaves) == (10, 2, 6, 22)
+    method, update = preset("at2po"), OptimizerOptions()
+    (surrogate,) = method.objective.terms
+    growth, loss = method.growth, surrogate.loss
+    assert (growth.chains, growth.rounds, growth.branches, growth.paths) == (10, 2, 6, 22)
     assert growth.branching.keywords == {"penalty": 0.05}
-    assert list(method.credit.keywords.values()) == ["child_softmax", "node_value", True]
+    assert list(method.credit.function.keywords.values()) == ["child_softmax", "node_value", True]
     assert (loss.func.__name__, *loss.keywords.values()) == ("turn_loss", 0.003, 0.004)
     assert (update.learning_rate, update.weight_decay, update.max_grad_norm) == (1e-6, 0.01, 1)
 
@@ -96,5 +100,5 @@ def test_a_step_without_any_score_changes_no_weight():
 def test_overlong_prompts_are_counted_and_replaced():
     ((_, metrics),) = run(1, tasks=lambda i: Task("q" * (99 if i < 3 else 1), (), ""))
     assert metrics["overlong_prompts"] == 3
-    with pytest.raises(UsageError, match="--max_prompt_tokens"):
+    with pytest.raises(UsageError, match="`max_prompt_tokens`"):
         next(run(1, tasks=lambda i: Task("q" * 99, (), "")))

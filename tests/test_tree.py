@@ -1,9 +1,24 @@
+import dataclasses
+
+import jax
 import numpy as np
 import pytest
 
-from agentrl_jax.tree.packing import NO_ROW, pack
+from agentrl_jax import estimators
+from agentrl_jax.learner.activations import choose_lengths
+from agentrl_jax.learner.minibatch import make_minibatch
+from agentrl_jax.methods.credit import give_credit
+from agentrl_jax.methods.presets import preset
+from agentrl_jax.models.shapes import SHAPES
+from agentrl_jax.parallel.hardware import Chip
+from agentrl_jax.parallel.replicas import MeshReplicas, unstack
+from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.tree.packing import PADDING, pack, row_table
 from agentrl_jax.tree.tree import Node, Tree
-from tests import toys
+from agentrl_jax.tree.turns import NO_CONTEXT
+from tests import flat, toys
+
+table_of = jax.jit(row_table, static_argnums=1)
 
 
 def test_the_mask_covers_actions_only():
@@ -14,7 +29,9 @@ def test_the_mask_covers_actions_only():
     second.add_sampled([8], [-0.5])
     tree = Tree.build({0: prompt, 1: first, 2: second, 3: Node(1)}, 5)
     assert toys.path(tree, 2, "sampled").tolist() == [0, 0, 1, 1, 0, 0, 0, 1]
-    assert tree.rows(7).mask.tolist() == [[1, 1, 0, 0, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]]
+    (packed,) = unstack(pack([tree], budget=64).sequences[0])
+    mask = table_of(packed, 7)[:2] != PADDING
+    assert mask.tolist() == [[1, 1, 0, 0, 0, 1, 0], [1, 1, 0, 0, 0, 0, 0]]
     assert tree.entropy.tolist() == [0, 2, 0.5, 2, 0]  # A turn without tokens takes its parent's.
 
 
@@ -40,35 +57,40 @@ def test_too_many_leaves_are_thinned_uniformly_with_their_paths():
 
 def test_a_tree_that_fits_is_packed_once():
     trees = [toys.random_tree(np.random.default_rng(seed), 12) for seed in range(5)]
-    _, packed = pack(trees, budget=256, width=128)
+    packed = pack(trees, budget=256).size
     assert packed == sum(len(tree.tokens) for tree in trees)
     assert packed < sum(tree.path_length(leaf) for tree in trees for leaf in tree.leaves)
 
 
+@pytest.mark.parametrize("make_tree", [toys.random_tree, toys.tree_with_contexts])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_sampled_token_sees_exactly_its_path(seed):
+def test_every_sampled_token_sees_exactly_its_context(seed, make_tree):
     rng = np.random.default_rng(seed)
-    trees = [toys.random_tree(rng, int(rng.integers(2, 30))) for _ in range(3)]
+    trees = [make_tree(rng, int(rng.integers(2, 30))) for _ in range(3)]
     budget, replicas = int(rng.choice([64, 100, 512])), int(rng.choice([1, 3]))
-    rows, seen = [(tree, leaf) for tree in trees for leaf in tree.leaves], []
-    for group in pack(trees, budget=budget, width=200, replicas=replicas, longest=seed % 2 * 400)[
-        0
-    ]:
-        assert len(group) == replicas and len({len(packed.tokens) for packed in group}) == 1
-        for packed in group:
+    slots = [(tree, node) for tree in trees for node in range(len(tree.parent))]
+    wanted = {}  # By leaf, each sampled token of its path, after all that the token should see.
+    for slot, (tree, leaf) in enumerate(slots):
+        for node in tree.paths[leaf] if leaf in tree.leaves else ():
+            tokens = flat.seen_by(tree, node)
+            ends = np.flatnonzero(tree.sampled[tree.span(node)]) + 1 - tree.length[node]
+            wanted.setdefault(slot, []).extend(tokens[: len(tokens) + end] for end in ends)
+
+    got = {}
+    packing = pack(trees, budget=budget, replicas=replicas, longest=seed % 2 * 400)
+    for group, origins in zip(packing.sequences, packing.origins, strict=True):
+        assert len(group.tokens) == replicas
+        for packed, leaves in zip(unstack(group), origins.leaf, strict=True):
             index = np.arange(len(packed.tokens))
-            for row, targets in zip(packed.rows, packed.row_targets, strict=True):
-                if row == NO_ROW:
-                    continue
-                seen.append(row)
-                tokens, prompt = toys.path(*rows[row]), rows[row][0].length[0]
-                for at in np.flatnonzero(toys.path(*rows[row], "sampled")):
-                    source = packed.sources[targets[at - prompt]]
+            for leaf, row in zip(leaves, np.asarray(table_of(packed, 200)), strict=True):
+                for at in row[row != PADDING]:
+                    source = packed.previous[at]
                     visible = (index <= source) & (source < packed.subtree_end)
-                    assert packed.targets[targets[at - prompt]] == tokens[at]
-                    assert packed.tokens[visible].tolist() == tokens[:at].tolist()
-                    assert packed.positions[visible].tolist() == list(range(at))
-    assert sorted(seen) == list(range(len(rows)))
+                    assert packed.positions[visible].tolist() == list(range(visible.sum()))
+                    got.setdefault(leaf, []).append([*packed.tokens[visible], packed.tokens[at]])
+    if make_tree is toys.tree_with_contexts:  # The strands of a row come in any order.
+        got, wanted = ({leaf: sorted(row) for leaf, row in x.items()} for x in (got, wanted))
+    assert got == wanted
 
 
 def fan(prompt, leaves, response):
@@ -88,6 +110,66 @@ def fan(prompt, leaves, response):
     ],
 )
 def test_sequences_grow_for_long_prefixes(prompt, longest, replicas, lengths, tokens):
-    options = {"budget": 256, "width": 100, "replicas": replicas, "longest": longest}
-    batches, packed = pack([fan(prompt, 8, 100)], **options)
-    assert ([len(batch[0].tokens) for batch in batches], packed) == (lengths, tokens)
+    packing = pack([fan(prompt, 8, 100)], budget=256, replicas=replicas, longest=longest)
+    assert [packed.tokens.shape[1] for packed in packing.sequences] == lengths
+    assert packing.size == tokens
+
+
+def minibatches_on_h100s(trees, replicas):
+    """As AT²PO packs them for Qwen3-4B, with the paper's limit on responses."""
+    devices = MeshReplicas(toys.replicas(replicas).mesh, Chip("gpu", 80 * 10**9, None))
+    lengths = choose_lengths(SHAPES["Qwen/Qwen3-4B"], devices, budget=None, rematerialize=None)
+    batch, objective = (
+        give_credit(batch_of(trees, 6192), rewards_as_credit),
+        preset("at2po").objective,
+    )
+    parts = [batch.with_rollouts(batch.rollouts[i : i + 8]) for i in range(0, len(batch), 8)]
+    return [make_minibatch(part, objective, lengths, replicas) for part in parts]
+
+
+def rewards_as_credit(turns):
+    return estimators.Credit(turns.reward, turns.reward, turns.reward)
+
+
+def turn(parent, *, prompt=0, sampled=0, observed=0):
+    node = Node(parent, reward=1.0)
+    node.add_given([0] * prompt)
+    node.add_sampled([0] * sampled, [0.0] * sampled)
+    node.add_given([0] * observed)
+    return node
+
+
+def test_a_path_of_rebuilt_prompts_needs_no_long_sequence():
+    nodes = {0: turn(-1, prompt=1500), 1: turn(0, sampled=50)}
+    for i in range(2, 31):
+        nodes[i] = dataclasses.replace(turn(i - 1, prompt=1500, sampled=50), context=NO_CONTEXT)
+    (minibatch,) = minibatches_on_h100s([Tree.build(nodes, 31)], replicas=1)
+    assert [micro.packed.tokens.shape[1] for micro in minibatch.micro_batches] == [2048] * 30
+    assert (minibatch.packed_tokens, minibatch.trained_tokens) == (30 * 1550, 30 * 50)
+
+
+def tree_of_the_papers_size(rng):
+    """Ten chains and twelve branches, of two to seven turns."""
+    nodes, depths = {0: turn(-1, prompt=250)}, {0: 0}
+    for path in range(22):
+        parent = 0 if path < 10 else nodes[rng.integers(1, len(nodes))].parent
+        last = max(rng.integers(2, 8), depths[parent] + 1)
+        for depth in range(depths[parent] + 1, last + 1):
+            node = len(nodes)
+            nodes[node] = turn(parent, sampled=rng.integers(80, 161), observed=500 * (depth < last))
+            depths[node] = depth
+            parent = node
+    return Tree.build(nodes, 1 + 22 * 7)
+
+
+def test_a_step_of_the_papers_size_is_packed_into_few_bytes():
+    rng = np.random.default_rng(0)
+    trees = [tree_of_the_papers_size(rng) for _ in range(64)]
+    minibatches = minibatches_on_h100s(trees, replicas=4)
+    scored = [
+        micro.with_column("old", np.zeros(micro.packed.tokens.shape, np.float32))
+        for minibatch in minibatches
+        for micro in minibatch.micro_batches
+    ]
+    assert sum(minibatch.packed_tokens for minibatch in minibatches) > 2.5e6
+    assert sum(x.nbytes for x in jax.tree.leaves(scored)) < 0.2e9

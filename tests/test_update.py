@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import logging
 import re
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -14,30 +15,58 @@ from jax.flatten_util import ravel_pytree
 from agentrl_jax import estimators
 from agentrl_jax.estimators.rows import AGGREGATIONS
 from agentrl_jax.learner import update
-from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
-from agentrl_jax.methods.method import Objective
+from agentrl_jax.learner.forward import Forward, run_model
+from agentrl_jax.learner.learner import Learner
+from agentrl_jax.learner.minibatch import make_minibatch
+from agentrl_jax.learner.optimizers import OptimizerOptions
+from agentrl_jax.learner.state import TrainState
+from agentrl_jax.methods.credit import give_credit
+from agentrl_jax.methods.presets import method_of
+from agentrl_jax.models import decoder
+from agentrl_jax.models.layers import paged_attention
 from agentrl_jax.models.layers.logprobs import token_logprobs
+from agentrl_jax.rollout import programs
+from agentrl_jax.training.options import TrainOptions
+from agentrl_jax.training.reinforce import Reinforce
+from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree
-from tests import reference, toys
+from tests import flat, toys
 from tests.toys import CONFIG
 
-WIDTH, ROWS = 96, 32
-TURN = Objective(
-    functools.partial(estimators.turn_loss, clip_low=0.03, clip_high=0.04), "seq-mean-token-mean"
-)
+WIDTH = 96
+TURN = flat.Loss()
+PPO = flat.Loss("ppo", clip_low=0.2, clip_high=0.2, aggregation="token-mean")
 
 
-def updater_for(
-    objective=TURN, devices=1, dtype="float32", temperature=1.0, config=CONFIG, **options
+class Totals(NamedTuple):
+    """Over a mini-batch. `clipped` counts tokens."""
+
+    loss: float
+    gradient: Any
+    clipped: float
+
+
+def objective_of(settings):
+    return method_of(settings._asdict()).objective
+
+
+def learner_for(
+    settings=TURN, devices=1, *, skips=False, dtype="float32", config=CONFIG, **options
 ):
-    options = UpdateOptions(**{"micro_batch_tokens": 512} | options)
-    shape = {"temperature": temperature, "most_rows": ROWS, "width": WIDTH}
-    return Updater(config, dtype, toys.replicas(devices), objective, options, **shape)
+    """Only if it `skips` does it leave out trees without advantages."""
+    model = toys.model(toys.random_params(0, config), config, toys.replicas(devices))
+    objective = objective_of(settings)
+    if not skips:
+        objective = dataclasses.replace(objective, needs_advantage=False)
+    options = {"micro_batch_tokens": 512} | options
+    optimizer = OptimizerOptions().build()
+    return Learner(dataclasses.replace(model, dtype=dtype), objective, optimizer, **options)
 
 
-def examples(seed, credit=estimators.tree_credit):
-    trees = [toys.random_tree(np.random.default_rng([seed, i]), 12) for i in range(3)]
-    return [Example(tree, jax.device_get(jax.jit(credit)(tree.turns))) for tree in trees]
+def examples(seed, credit=estimators.tree_credit, make_tree=toys.random_tree, temperature=1.0):
+    trees = [make_tree(np.random.default_rng([seed, i]), 12) for i in range(3)]
+    return give_credit(batch_of(trees, WIDTH, temperature), credit)
 
 
 def nudged(params, seed):
@@ -45,44 +74,31 @@ def nudged(params, seed):
     return jax.tree.map(lambda w: w + rng.normal(0, 0.006, w.shape).astype(w.dtype), params)
 
 
-def packed_update(updater, batch, params, old_params, frozen=None):
+def totals_of(learner, state, minibatch, on_policy=False):
+    gradient, sums = jax.device_get(learner.total_gradient(state, minibatch, on_policy=on_policy))
+    clipped = sum(part.over_tokens["clip_fraction"] for part in sums)
+    return Totals(sum(part.loss for part in sums), gradient, clipped)
+
+
+def packed_update(learner, batch, params, old_params, frozen=None):
     """The loss and gradient at `params`, for rows that `old_params` sampled."""
-    prepared = updater.prepare(batch)
-    old = updater.score(updater.start(old_params).params, prepared)
-    state = updater.start(params)._replace(reference=frozen and updater.start(frozen).params)
-    return jax.device_get(updater.totals(state, prepared, old)), prepared
+    (minibatch,) = learner.pack(batch, trees=len(batch))
+    minibatch = learner.score(old_params, minibatch, "old")
+    return totals_of(learner, TrainState(params, None, frozen), minibatch), minibatch
 
 
-def flat_update(objective, batch, params, old_params, frozen=None, temperature=1.0):
-    """The same from one whole sequence per leaf, through the reference model."""
-    tokens, mask, advantages = np.zeros((3, ROWS, 128))
-    leaves = [(tree, credit, leaf) for tree, credit, _ in batch for leaf in tree.leaves]
-    for row, (tree, credit, leaf) in enumerate(leaves):
-        owner = np.repeat(tree.paths[leaf], tree.length[list(tree.paths[leaf])])
-        tokens[row, : len(owner)] = toys.path(tree, leaf)
-        mask[row, : len(owner)] = toys.path(tree, leaf, "sampled")
-        advantages[row, : len(owner)] = credit.turn_advantage[owner] + credit.row_advantage[leaf]
-    weights = estimators.token_weights(mask, objective.aggregation)
-    if objective.aggregation.endswith("norm"):
-        weights *= 128 / WIDTH
-    arrays = tokens.astype(int), advantages, estimators.turn_ids_from_mask(mask), weights
-    return _flat(
-        objective.loss,
-        params,
-        old_params,
-        frozen or params,
-        objective.kl_weight,
-        temperature,
-        *arrays,
+def train(learner, state, batches, rate):
+    """The updates of one step, with a mini-batch for each of `batches`."""
+    trainer = Reinforce(
+        method=None,
+        sampler=None,
+        learner=learner,
+        tasks=None,
+        options=TrainOptions(mini_batch_prompts=len(batches[0])),
+        optimizer_args=lambda step: {"learning_rate": rate},
     )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-@functools.partial(jax.value_and_grad, argnums=1)
-def _flat(loss, params, old_params, frozen, kl_weight, temperature, tokens, *rows):
-    score = jax.vmap(reference.padded_logprobs, (None, None, 0, None))
-    new, old, base = (score(CONFIG, p, tokens, temperature) for p in (params, old_params, frozen))
-    return loss(new, old, *rows).loss + kl_weight * estimators.kl_penalty(new, base, rows[-1])
+    together = batches[0].with_rollouts(rollout for batch in batches for rollout in batch)
+    return trainer._update(1, state, together)
 
 
 def assert_same_update(totals, loss, gradient, tolerance=1e-5):
@@ -96,78 +112,137 @@ def assert_same_update(totals, loss, gradient, tolerance=1e-5):
     ("budget", "devices", "rematerialize"), [(512, 1, False), (64, 1, True), (64, 4, False)]
 )
 def test_packed_trees_train_like_flat_rows(budget, devices, rematerialize):
-    updater = updater_for(devices=devices, micro_batch_tokens=budget, rematerialize=rematerialize)
+    learner = learner_for(devices=devices, micro_batch_tokens=budget, rematerialize=rematerialize)
     for seed in range(3):
         batch, old = examples(seed), toys.random_params(seed)
-        totals, prepared = packed_update(updater, batch, nudged(old, 9), old)
-        assert_same_update(totals, *flat_update(TURN, batch, nudged(old, 9), old))
-        assert 0 < totals.clipped < prepared.trained_tokens
-        was_cut = prepared.packed_tokens > sum(len(tree.tokens) for tree, *_ in batch)
+        totals, minibatch = packed_update(learner, batch, nudged(old, 9), old)
+        assert_same_update(totals, *flat.update(TURN, batch, nudged(old, 9), old))
+        assert 0 < totals.clipped < minibatch.trained_tokens
+        was_cut = minibatch.packed_tokens > sum(len(tree.tokens) for tree in batch.trees)
         assert was_cut == (budget == 64)
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_splitting_changes_no_gradient_with_ppo_kl_and_a_temperature(aggregation):
-    objective = Objective(estimators.ppo_loss, aggregation, kl_weight=0.3)
-    batch, old = examples(0, estimators.grpo_credit), toys.random_params()
+    settings = PPO._replace(aggregation=aggregation, kl_weight=0.3)
+    batch, old = examples(0, estimators.grpo_credit, temperature=0.5), toys.random_params()
     weights = nudged(old, 1), old, nudged(old, 2)
-    flat, splits = flat_update(objective, batch, *weights, temperature=0.5), []
+    wanted, splits = flat.update(settings, batch, *weights), []
     for budget, devices in ((512, 1), (192, 1), (96, 1), (192, 4)):
-        updater = updater_for(objective, devices, temperature=0.5, micro_batch_tokens=budget)
-        totals, prepared = packed_update(updater, batch, *weights)
-        assert_same_update(totals, *flat)
-        splits.append(len(prepared.micro_batches))
+        learner = learner_for(settings, devices, micro_batch_tokens=budget)
+        totals, minibatch = packed_update(learner, batch, *weights)
+        assert_same_update(totals, *wanted)
+        splits.append(len(minibatch.micro_batches))
     assert splits[0] == 1 < splits[1] < splits[2]
 
 
+def credit_on_both_levels(turns):
+    by_row = estimators.grpo_credit(turns).row_advantage
+    credit = estimators.tree_credit(turns)
+    return dataclasses.replace(credit, row_advantage=by_row, value_target=turns.entropy)
+
+
+def sequences_per_row(minibatch):
+    """The most sequences that one row lies in. Here, its advantage identifies a row."""
+    by_sequence = [
+        set(advantages[advantages != 0].tolist())
+        for micro in minibatch.micro_batches
+        for advantages in micro.per_row["advantage"]
+    ]
+    return max(sum(x in rows for rows in by_sequence) for x in set.union(*by_sequence))
+
+
+@pytest.mark.parametrize(
+    ("loss", "aggregation"),
+    [
+        *((loss, aggregation) for loss in ("turn", "ppo") for aggregation in AGGREGATIONS),
+        ("sequence", "seq-mean-token-mean"),
+    ],
+)
+def test_turns_with_other_contexts_than_their_parents_train_like_flat_rows(loss, aggregation):
+    settings, old = TURN._replace(loss=loss, aggregation=aggregation), toys.random_params()
+    batch = examples(0, credit_on_both_levels, toys.tree_with_contexts)
+    learner = learner_for(settings, devices=4, micro_batch_tokens=64)
+    totals, minibatch = packed_update(learner, batch, nudged(old, 1), old)
+    assert_same_update(totals, *flat.update(settings, batch, nudged(old, 1), old))
+    assert 0 < totals.clipped < minibatch.trained_tokens
+    assert (sequences_per_row(minibatch) == 1) == (loss == "sequence")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"turns_once": True},
+        {"credit": "critic"},
+        {"entropy_weight": 0.3},
+        {"entropy_scaling": True},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_each_further_part_of_an_objective_agrees_with_flat_rows(changes):
+    settings, old = TURN._replace(**changes), toys.random_params()
+    params = nudged(old, 1)
+    if settings.credit == "critic":
+        params["value_head"] = np.linspace(-0.2, 0.3, CONFIG.hidden_size + 1, dtype=np.float32)
+    batch = examples(0, credit_on_both_levels, toys.tree_with_contexts)
+    model = toys.model(params, devices=toys.replicas(4))
+    # After one step of this, the momentum is the gradient.
+    optimizer = optax.sgd(0.0, momentum=0.5)
+    learner = Learner(model, objective_of(settings), optimizer, micro_batch_tokens=64)
+    (minibatch,) = learner.pack(batch, trees=len(batch))
+    state = learner.init()._replace(params=model.replicas.share(params))
+    state, metrics = learner.update(state, learner.score(old, minibatch, "old"))
+    totals = Totals(metrics["loss"], jax.device_get(state.optimizer[0].trace), clipped=None)
+    assert_same_update(totals, *flat.update(settings, batch, params, old))
+
+
 def test_bfloat16_comes_close_and_keeps_float32_gradients():
-    objective = Objective(estimators.ppo_loss, "token-mean")
     batch, params = examples(0), toys.random_params()
-    totals, _ = packed_update(updater_for(objective, 2, "bfloat16"), batch, params, params)
-    got, wanted = (
-        ravel_pytree(g)[0]
-        for g in (totals.gradient, flat_update(objective, batch, params, params)[1])
-    )
+    totals, _ = packed_update(learner_for(PPO, 2, dtype="bfloat16"), batch, params, params)
+    got, _ = ravel_pytree(totals.gradient)
+    wanted, _ = ravel_pytree(flat.update(PPO, batch, params, params)[1])
     assert got.dtype == np.float32
     assert 1e-4 < np.linalg.norm(got - wanted) / np.linalg.norm(wanted) < 0.05
 
 
 def test_an_observation_changes_what_follows_it():
-    def last_logprob(observed):
+    def logprobs(observed):
         nodes = {0: Node(-1, [1, 2], [False] * 2, [0.0] * 2), 1: Node(0), 2: Node(1)}
         nodes[1].add_sampled([3, 4], [0.0, 0.0])
         nodes[1].add_given([5, observed, 7])
         nodes[2].add_sampled([8], [0.0])
-        prepared = updater.prepare([Example(Tree.build(nodes, 3))])
-        return np.asarray(updater.score(state.params, prepared)[0])[0, :3]
+        tree = Tree.build(nodes, 3)
+        return learner_for().scorer.trees(toys.random_params(), [tree], 1.0)[0][tree.sampled]
 
-    state = (updater := updater_for()).start(toys.random_params())
-    before, after = last_logprob(6), last_logprob(9)
+    before, after = logprobs(6), logprobs(9)
     assert before[:2].tolist() == after[:2].tolist() and abs(before[2] - after[2]) > 1e-3
 
 
 def test_a_batch_without_sampled_tokens_has_zero_loss_and_gradient():
     tree = Tree.build({0: Node(-1, [1, 2], [False] * 2, [0.0] * 2), 1: Node(0)}, 2)
-    totals, _ = packed_update(updater_for(), [Example(tree)], *[toys.random_params()] * 2)
-    assert not np.any(ravel_pytree(totals)[0])
+    batch, learner = give_credit(batch_of([tree], WIDTH), estimators.tree_credit), learner_for()
+    assert learner.pack(batch, trees=1) == []
+    # A replica can still be given such a sequence.
+    objective = dataclasses.replace(objective_of(TURN), needs_advantage=False)
+    minibatch = make_minibatch(batch, objective, learner.scorer.lengths, replicas=1)
+    totals = totals_of(learner, learner.init(), minibatch, on_policy=True)
+    assert minibatch.packed_tokens == 2 and not np.any(ravel_pytree(totals)[0])
 
 
 def test_later_mini_batches_are_compared_with_the_weights_that_sampled_them():
-    batches, params = [examples(0), examples(1)], toys.random_params()
-    updater = updater_for(learning_rate=3e-3)
-    prepared = [updater.prepare(batch) for batch in batches]
-    moved, first = updater.train(updater.start(params), prepared[:1], 1)
-    _, both = updater.train(updater.start(params), prepared, 1)
-    second, _ = flat_update(TURN, batches[1], jax.device_get(moved.params), params)
+    batches, learner = [examples(0), examples(1)], learner_for()
+    moved, first = train(learner, learner.init(), batches[:1], rate=3e-3)
+    _, both = train(learner, learner.init(), batches, rate=3e-3)
+    second, _ = flat.update(TURN, batches[1], jax.device_get(moved.params), toys.random_params())
     assert first["clip_fraction"] == 0 < both["clip_fraction"]
     assert 2 * both["loss"] - first["loss"] == pytest.approx(float(second), abs=1e-6)
 
 
 def applied(params, gradients, rate, weight_decay=0.0):
-    step = jax.jit(functools.partial(update.apply, weight_decay=weight_decay, max_grad_norm=1.0))
-    optimizer = update.init_optimizer(params)
+    optimizer = OptimizerOptions(weight_decay=weight_decay).build()
+    step, state = jax.jit(functools.partial(update.apply, optimizer)), optimizer.init(params)
     for gradient in gradients:
-        params, optimizer, _ = step(params, optimizer, update.Totals(gradient, *[0.0] * 6), rate)
+        params, state, _ = step(params, state, gradient, 0.0, {"learning_rate": rate})
     return params
 
 
@@ -183,20 +258,20 @@ def test_the_optimizer_is_clipped_adamw():
 
 
 def test_tiny_updates_add_up_even_when_computing_in_bfloat16():
-    state = updater_for(dtype="bfloat16").start(toys.random_params())
+    state = learner_for(dtype="bfloat16").init()
     assert {x.dtype.name for x in jax.tree.leaves(state)} == {"float32", "int32"}
     assert applied(jnp.ones(1), np.ones((100, 1)), 1e-6)[0] == pytest.approx(0.9999, abs=3e-6)
 
 
 def test_a_nan_gradient_changes_nothing_and_is_counted(caplog):
-    updater, (good, *_) = updater_for(learning_rate=0.1), examples(0)
-    state, _ = updater.train(updater.start(toys.random_params()), [updater.prepare([good])], 1)
+    learner, good = learner_for(), examples(0)
+    state, _ = train(learner, learner.init(), [good], rate=0.1)
     before = jax.tree.map(np.array, state)
-    bad = dataclasses.replace(good.credit, turn_advantage=good.credit.turn_advantage * np.nan)
+    bad = good.with_column("per_turn", "advantage", np.full((3, 12), np.nan))
     with caplog.at_level(logging.WARNING):
-        state, metrics = updater.train(state, [updater.prepare([Example(good.tree, bad)])], 2)
+        state, metrics = train(learner, state, [bad], rate=0.1)
     chex.assert_trees_all_equal(jax.device_get(state), before)
-    assert metrics["skipped_updates"] == 1 and "Step 2 skipped 1 update" in caplog.text
+    assert metrics["skipped_updates"] == 1 and "update was skipped" in caplog.text
 
 
 def test_chunked_logprobs_and_entropies_match_plain_ones_with_their_gradients():
@@ -227,16 +302,12 @@ def largest_array(function, *arguments):
 
 
 def test_no_program_holds_all_logits_or_all_attention_scores():
-    from agentrl_jax.models import decoder
-    from agentrl_jax.models.layers import paged_attention
-    from agentrl_jax.rollout import programs
-    from agentrl_jax.tree.packing import pack
-
     config, tokens = dataclasses.replace(CONFIG, vocab_size=151936), 8 * 4096
-    shapes, forward = decoder.param_shapes(config), update.Forward(config, "float32", 1.0, 0)
-    ((packed,),), _ = pack([examples(0)[0].tree], budget=4 * tokens, width=8)
+    shapes, forward = decoder.param_shapes(config), Forward(config, "float32", keep_tokens=0)
+    (stacked,) = pack([examples(0)[0].tree], budget=4 * tokens).sequences
+    packed = jax.tree.map(lambda x: x[0], stacked)
     assert len(packed.tokens) == tokens
-    gradient = jax.grad(lambda params, x: update.target_logprobs(forward, params, x).logprobs.sum())
+    gradient = jax.grad(lambda w, x: run_model(forward, w, x, temperature=1.0).logprobs.sum())
     assert largest_array(gradient, shapes, packed) <= 256 * config.vocab_size < tokens**2
 
     grid, table = np.zeros((64, programs.PREFILL_CHUNK), int), np.zeros((64, 9), int)

@@ -6,7 +6,6 @@ import random
 import threading
 import zlib
 
-import jax
 import numpy as np
 import pytest
 
@@ -17,11 +16,11 @@ from agentrl_jax.envs import Environment, Move, Step
 from agentrl_jax.envs.environment import refuse_side_effects
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.memory import from_memory
-from agentrl_jax.learner.updater import Example, UpdateOptions, Updater
-from agentrl_jax.methods.compose import MethodOptions
+from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.rollout.growth import Growth
-from agentrl_jax.training.supervise import chain
+from agentrl_jax.training.supervise import batch_of, chain
 from tests import reference, toys
+from tests.test_update import learner_for
 from tests.toys import ANY, CONFIG, END, json_call, play, roomy
 
 
@@ -153,14 +152,11 @@ def test_a_rebuilt_context_hides_the_past_from_sampler_and_trainer_alike():
             fresh = reference.logprobs(CONFIG, params, tokens)[-tree.length[node] :]
             np.testing.assert_allclose(tree.logprobs[own], fresh * tree.sampled[own], atol=2e-5)
 
-    objective, options = MethodOptions().build().objective, UpdateOptions(micro_batch_tokens=512)
-    updater = Updater(
-        CONFIG, "float32", toys.replicas(), objective, options, most_rows=21, width=256
-    )
-    examples = [Example(t, estimators.Credit(*np.ones((3, len(t.parent))))) for t in trees]
-    batch = updater.prepare(examples)
-    totals = jax.device_get(updater.totals(updater.start(params), batch))
-    assert batch.trained_tokens > 100 and totals.gap / batch.trained_tokens < 1e-5
+    learner, batch = learner_for(), give_credit(batch_of(trees, 256), estimators.tree_credit)
+    (minibatch,) = learner.pack(batch, trees=3)
+    state = learner.init()._replace(params=params)
+    _, metrics = learner.update(state, minibatch, on_policy=True, learning_rate=0.0)
+    assert minibatch.trained_tokens > 100 and metrics["logprob_gap"] < 1e-5
 
 
 def test_a_demonstration_is_rebuilt_like_a_rollout():

@@ -214,6 +214,19 @@ def random_tree(rng, size=8):
     return Tree.build(nodes, size)
 
 
+def tree_with_contexts(rng, size=8):
+    """A random tree. In turn, its turns continue their parent, no node, and their grandparent."""
+    nodes = random_tree(rng, size).nodes()
+    for i, node in nodes.items():
+        if node.parent > 0 and i % 3:
+            node.context = -1 if i % 3 == 1 else nodes[node.parent].parent
+            prompt = rng.integers(256, size=12 if node.context < 0 else i % 2).tolist()
+            node.tokens[:0] = prompt
+            node.sampled[:0] = [False] * len(prompt)
+            node.logprobs[:0] = [0.0] * len(prompt)
+    return Tree.build(nodes, size)
+
+
 def play(rules, *segments, state=None, question=None):
     """Plays whole segments, as if a policy had sampled them. Returns the last transition."""
     state = state or begin(rules, question or Task("Where?", ("Paris",), "toy")).state

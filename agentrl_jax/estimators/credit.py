@@ -5,14 +5,12 @@ import dataclasses
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from agentrl_jax.estimators.normalization import zscore
 from agentrl_jax.tree.turns import NO_PARENT, ROOT, Turns, checked, depths, is_leaf
 
 VALUE_MODES = ("child_softmax", "child_entropy", "child_mean", "leaf_mean")
 ADVANTAGE_MODES = ("node_value", "diff_parent", "diff_global", "diff_localglobal", "vanilla")
-Indices = jax.Array | np.ndarray
 
 
 @jax.tree_util.register_dataclass
@@ -135,23 +133,6 @@ def grpo_credit(turns: Turns, *, divide_by_std: bool = True) -> Credit:
         turn_advantage=jnp.zeros_like(value),
         row_advantage=jnp.where(leaf, advantage, 0),
     )
-
-
-def token_advantages(credit: Credit, leaf: Indices, node: Indices, mask: Indices) -> jax.Array:
-    """Spreads one tree's credit over its rows. NumPy inputs give a NumPy result.
-
-    Args:
-      credit: the tree's.
-      leaf: [R] each row's leaf.
-      node: [R, W] the node that owns each token.
-      mask: [R, W] 1 on sampled tokens.
-
-    Returns:
-      [R, W] advantages; 0 where the mask is.
-    """
-    chex.assert_rank([leaf, node], [1, 2])
-    chex.assert_equal_shape([node, mask])
-    return (credit.turn_advantage[node] + credit.row_advantage[leaf][:, None]) * mask
 
 
 def _advantage(parent: jax.Array, value: jax.Array, mode: str) -> jax.Array:

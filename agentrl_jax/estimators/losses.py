@@ -197,30 +197,6 @@ def kl_penalty(logprobs: jax.Array, reference_logprobs: jax.Array, weights: jax.
     return jnp.sum(weights * jnp.minimum(jnp.expm1(gap) - gap, _MAX_KL))
 
 
-def likelihood_loss(
-    logprobs: jax.Array,
-    old_logprobs: jax.Array,
-    advantages: jax.Array,
-    turn_ids: jax.Array,
-    weights: jax.Array,
-) -> LossOutput:
-    """The loss of supervised training, −Σ weights · logprobs, in the form of a policy loss.
-
-    Args:
-      logprobs: [R, W] under the current policy.
-      old_logprobs: not used.
-      advantages: not used.
-      turn_ids: [R, W] −1 on untrained tokens.
-      weights: [R, W] each token's share of the loss, as from `token_weights`.
-
-    Returns:
-      The loss. Both statistics are 0.
-    """
-    del old_logprobs, advantages
-    loss = -jnp.sum(jnp.where(turn_ids != UNTRAINED, weights * logprobs, 0))
-    return LossOutput(loss=loss, clip_fraction=jnp.zeros(()), approx_kl=jnp.zeros(()))
-
-
 def _trained_tokens(
     logprobs: jax.Array,
     old_logprobs: jax.Array,

@@ -7,8 +7,7 @@ import numpy as np
 
 from agentrl_jax import estimators
 from agentrl_jax.estimators import groups, signal_credit
-from agentrl_jax.methods.compose import MethodOptions
-from agentrl_jax.methods.method import TREES
+from agentrl_jax.methods.presets import method_of
 from agentrl_jax.tree.tree import Node, Tree, stack_turns
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
@@ -35,9 +34,8 @@ def chains(given, lengths, **fields):
 def credited(trees, **flags):
     """The credit of a batch, and each trajectory's advantages, turn by turn."""
     turns, places = trees
-    credit = jax.device_get(
-        jax.jit(jax.vmap(MethodOptions(**flags).build().credit, axis_name=TREES))(turns)
-    )
+    rule = functools.partial(method_of(flags).credit, axis_name="trees")
+    credit = jax.device_get(jax.jit(jax.vmap(rule, axis_name="trees"))(turns))
     return credit, [
         credit.turn_advantage[g, at] + credit.row_advantage[g, at[-1]] for g, at in places
     ]

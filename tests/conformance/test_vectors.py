@@ -11,9 +11,18 @@ from agentrl_jax import estimators
 from agentrl_jax.envs.reward import has_format, score_response
 from agentrl_jax.estimators import groups
 from agentrl_jax.estimators.branching import expansion_scores
-from agentrl_jax.estimators.credit import token_advantages
+from agentrl_jax.learner import update
+from agentrl_jax.learner.activations import Lengths
+from agentrl_jax.learner.forward import Outputs
+from agentrl_jax.learner.minibatch import make_minibatch
+from agentrl_jax.methods.presets import preset
+from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.text.answer_formats import paper_answer
+from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree, fork_point
+
+as_rows = jax.jit(update._as_rows, static_argnums=2)
 
 
 def turns_of(given):
@@ -35,6 +44,22 @@ def tree_of(given):
     return Tree.build(nodes, len(nodes))
 
 
+def trained_rows(tree, credit, width):
+    """The mask and the advantages that a loss receives, in the order of the tree's leaves."""
+    batch = batch_of([tree], width).with_column("per_turn", "advantage", [credit.turn_advantage])
+    batch = batch.with_column("per_row", "advantage", [credit.row_advantage])
+    objective = dataclasses.replace(preset("at2po").objective, needs_advantage=False)
+    budget = 4 * max(width, len(tree.tokens), 8 * len(tree.leaves))  # One sequence holds it all.
+    (stacked,) = make_minibatch(batch, objective, Lengths(budget, 0, 0), replicas=1).micro_batches
+    (micro,) = unstack(stacked)
+    rows = as_rows(micro, Outputs(None, None, None), objective.aggregation)
+    leaves = pack([tree], budget=budget).origins[0].leaf[0].tolist()
+    order = [leaves.index(leaf) for leaf in tree.leaves]
+    mask = np.asarray(rows["turn_ids"]) >= 0
+    assert mask.sum() == mask[order].sum()
+    return mask[order], np.asarray(rows["advantage"])[order]
+
+
 def test_tree_credit(case, close):
     given, expected = case["input"], case["expected"]
     modes = [(v, a) for v, table in expected["advantage"].items() for a in [*table, "vanilla"]]
@@ -43,17 +68,18 @@ def test_tree_credit(case, close):
         lambda turns: {(v, a): credit(turns, value_mode=v, advantage_mode=a) for v, a in modes}
     )(turns_of(given))
     credits = jax.device_get(credits)
-    rows = tree_of(given).rows(given["max_response_tokens"])
-    assert rows.leaf.tolist() == expected["leaf_order"]
-    assert rows.mask.tolist() == expected["loss_mask"]
+    tree = tree_of(given)
+    assert tree.leaves == expected["leaf_order"]
     for (value_mode, advantage_mode), got in credits.items():
         close(got.value, expected["value"][value_mode])
         if advantage_mode == "vanilla":
-            close(got.row_advantage[rows.leaf], expected["vanilla_advantage"])
+            close(got.row_advantage[tree.leaves], expected["vanilla_advantage"])
         else:
             close(got.turn_advantage, expected["advantage"][value_mode][advantage_mode])
     chosen = credits[given["token_value_mode"], given["token_adv_mode"]]
-    close(token_advantages(chosen, *rows[:3]), expected["token_advantage"])
+    mask, advantages = trained_rows(tree, chosen, given["max_response_tokens"])
+    assert mask.tolist() == expected["loss_mask"]
+    close(advantages, expected["token_advantage"])
 
 
 def test_expansion(case, close):

@@ -1,5 +1,6 @@
 """Comparing our decoder and our exports with transformers and PEFT."""
 
+import dataclasses
 import json
 import subprocess
 from pathlib import Path
@@ -8,13 +9,12 @@ import jax
 import numpy as np
 
 from agentrl_jax.agents.program import TRAINING
-from agentrl_jax.learner import update
+from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.models import decoder
 from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.planning.bench.workloads import FixedRules, Workload
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.training.policy import open_policy
-from agentrl_jax.tree.packing import pack
 from tests import toys
 from tests.commands import agentrl
 
@@ -114,16 +114,13 @@ def assert_tree_matches(model, folder, scratch, version=5, tolerance=1e-4, **req
     tree = engine.collect().rollouts[0].tree
     paths = [toys.path(tree, leaf).tolist() for leaf in tree.leaves]
     wanted = theirs(folder, scratch, version, paths=paths, **request)
-    ((packed,),), _ = pack([tree], budget=1280, width=48)
-    forward = update.Forward(config, "float32", 1.0, 2**20)
-    by_target = np.asarray(
-        jax.jit(update.target_logprobs, static_argnums=0)(forward, params, packed).logprobs
-    )
-    for row, targets in zip(packed.rows[: len(paths)], packed.row_targets, strict=False):
-        sampled, own = (
-            toys.path(tree, tree.leaves[row], f)[1000:] for f in ("sampled", "logprobs")
-        )
-        for got in (own, by_target[targets]):
-            expected = wanted[f"logprobs_{row}"][999:]
+    scorer = Scorer(toys.model(params, config, devices), 1280, rematerialize=False)
+    (scored,) = scorer.trees(params, [tree], temperature=1.0)
+    rescored = dataclasses.replace(tree, logprobs=scored)
+    for row, leaf in enumerate(tree.leaves):
+        sampled = toys.path(tree, leaf, "sampled")[1000:]
+        expected = wanted[f"logprobs_{row}"][999:]
+        for source in (tree, rescored):
+            got = toys.path(source, leaf, "logprobs")[1000:]
             np.testing.assert_allclose(got[sampled], expected[sampled], rtol=0, atol=tolerance)
     return wanted | {"errors": np.abs(our_logits(policy, params, paths[0]) - wanted["logits"])}
