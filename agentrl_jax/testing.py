@@ -18,6 +18,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import Episode
+from agentrl_jax.learner.objective import asks_of, split_result
 from agentrl_jax.text.chat import Chat
 
 __all__ = ["check_branching", "check_credit", "check_environment", "check_loss"]
@@ -97,28 +98,50 @@ def check_branching(branching: Callable[..., jax.Array], count: int = 3) -> None
 
 
 def check_loss(loss: Callable[..., estimators.LossOutput]) -> None:
-    """`loss(logprobs, old_logprobs, advantages, turn_ids, weights)` is a finite scalar that ignores
-    untrained tokens, is 0 without trained ones, adds up over any split of its rows, and raises the
-    log-probabilities of tokens with a positive advantage."""
+    """Checks `loss(logprobs, old_logprobs, advantages, turn_ids, weights)` on random rows.
+
+    It must give a finite scalar that ignores untrained tokens, is 0 without trained ones, adds up
+    over any split of its rows, and raises the log-probabilities of tokens with a positive
+    advantage. It gets any further arrays that it asks for, and may return its own metrics.
+    """
     rng = np.random.default_rng(0)
     mask = jnp.array([[1, 1, 0, 0, 1, 1], [1, 0, 1, 1, 1, 0], [1, 1, 1, 0, 0, 0], [0] * 6], bool)
     old = jnp.asarray(-rng.random(mask.shape), jnp.float32)
-    arrays = old + 0.001 * rng.normal(size=mask.shape), old, rng.normal(size=mask.shape)
-    ids, weights = estimators.turn_ids_from_mask(mask), estimators.token_weights(mask, "token-mean")
-    given = (*map(jnp.float32, arrays), ids, weights)
-    run = jax.jit(jax.value_and_grad(lambda *arrays: loss(*arrays).loss))
+    logprobs = jnp.float32(old + 0.001 * rng.normal(size=mask.shape))
+    advantages = jnp.float32(rng.normal(size=mask.shape))
+    ids = estimators.turn_ids_from_mask(mask)
+    weights = estimators.token_weights(mask, "token-mean")
+
+    @jax.jit
+    @jax.value_and_grad
+    def run(logprobs: jax.Array, old: jax.Array, *others: jax.Array) -> jax.Array:
+        offered = {
+            "clip_scale": 1.0,
+            "entropy": -old,
+            "reference_logprobs": old,
+            "sampler_logprobs": old,
+        }
+        asked = {name: offered[name] for name in asks_of(loss)}
+        output, _ = split_result(loss(logprobs, old, *others, **asked))
+        return output.loss
+
+    given = logprobs, old, advantages, ids, weights
     value, gradient = run(*given)
     chex.assert_tree_all_finite((value, gradient), custom_message="It is not finite.")
-    spoilt = (jnp.where(mask, x, jnp.nan) for x in given[:3])
-    _assert_close(
-        run(*spoilt, ids, weights), (value, gradient * mask), "It reads untrained tokens."
-    )
-    empty = run(*given[:3], jnp.full_like(ids, -1), 0 * weights)
+
+    spoilt = [jnp.where(mask, x, jnp.nan) for x in (logprobs, old, advantages)]
+    with_nans = run(*spoilt, ids, weights)
+    _assert_close(with_nans, (value, gradient * mask), "It reads untrained tokens.")
+
+    empty = run(logprobs, old, advantages, jnp.full_like(ids, -1), 0 * weights)
     _assert_close(empty, (0 * value, 0 * gradient), "Without trained tokens it must be 0.")
-    parts = [run(*(x[rows] for x in given)) for rows in (slice(1), slice(1, None))]
-    joined = parts[0][0] + parts[1][0], jnp.concatenate([part[1] for part in parts])
+
+    first_value, first_gradient = run(*(x[:1] for x in given))
+    other_value, other_gradient = run(*(x[1:] for x in given))
+    joined = first_value + other_value, jnp.concatenate([first_gradient, other_gradient])
     _assert_close(joined, (value, gradient), "Splitting the rows changes it; use `weights`.")
-    rising = run(old, old, jnp.ones_like(old), ids, weights)[1]
+
+    _, rising = run(old, old, jnp.ones_like(old), ids, weights)
     assert (rising[mask] < 0).all(), "A positive advantage must raise the log-probability."
 
 

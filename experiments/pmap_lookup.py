@@ -1,72 +1,72 @@
-"""Trains `lookup` with AT²PO under `jax.pmap`, with the bodies that `agentrl train` jits.
+"""Trains `lookup` with AT²PO, with the learner's pure steps under `jax.pmap`.
 
     JAX_NUM_CPU_DEVICES=2 python experiments/pmap_lookup.py --model=out/quickstart/warm_start
 
-It takes the flags of `agentrl train`, with the quick start's settings as defaults. It prints each
-step's metrics and writes no run folder.
+It uses only public names, and the quick start's settings. It prints each step's metrics, and
+writes no run folder.
 """
 
+import argparse
 import functools
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+import json
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+import optax
 
-from agentrl_jax.base.options import require
-from agentrl_jax.cli import quickstart, train
-from agentrl_jax.cli.flags import as_arguments
-from agentrl_jax.cli.tasks import Setup
-from agentrl_jax.parallel.hardware import local_chip
-from agentrl_jax.parallel.replicas import has_replica_axis
-from agentrl_jax.parallel.sharding import DATA, FSDP, TENSOR
-from agentrl_jax.runs.folder import to_json
-from agentrl_jax.training.policy import open_policy
-from agentrl_jax.training.reinforce import Reinforce
+import agentrl_jax as arl
+
+AXIS = "devices"
 
 
-class PmapReplicas:
-    """`agentrl_jax.parallel.replicas.Replicas`, with one replica per local device."""
+def pmap_update(learner):
+    """Returns `update(state, sampled_with, minibatch)`, which is data-parallel over the devices."""
 
-    def __init__(self, count: int | None = None):
-        self.count, self.chip = count or jax.local_device_count(), local_chip()
-        self.shape = {DATA: self.count, FSDP: 1, TENSOR: 1}
+    @functools.partial(jax.pmap, axis_name=AXIS, in_axes=(None, None, 0), out_axes=None)
+    def gradient_of(state, sampled_with, micro_batch):
+        old = learner.logprobs(sampled_with, micro_batch)
+        gradient_and_loss = learner.gradient(state, micro_batch.with_column("old", old))
+        return jax.lax.psum(gradient_and_loss, AXIS)
 
-    def share(self, values: Any) -> Any:
-        return values  # `in_axes=None` broadcasts them.
+    apply = jax.jit(learner.apply)
 
-    localize = share
+    def update(state, sampled_with, minibatch):
+        total = jax.tree.map(jnp.zeros_like, state.params), 0.0
+        for micro_batch in minibatch.micro_batches:
+            total = jax.tree.map(jnp.add, total, gradient_of(state, sampled_with, micro_batch))
+        gradient, loss = total
+        state, metrics = apply(state, gradient, loss)
+        return state, {"loss": float(loss), "grad_norm": float(metrics["grad_norm"])}
 
-    def local(self) -> "PmapReplicas":
-        return self
-
-    def compile(
-        self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
-    ) -> Callable[..., Any]:
-        def axes(specs: Any) -> Any:
-            return jax.tree.map(lambda spec: 0 if has_replica_axis(spec) else None, specs)
-
-        mapped = jax.pmap(
-            lambda _, *arguments: body(*arguments),
-            DATA,
-            in_axes=(0, *axes(inputs)),
-            out_axes=axes(outputs),
-        )
-        return functools.partial(mapped, np.arange(self.count))  # `pmap` must map over something.
+    return update
 
 
-def main(arguments: Sequence[str]) -> None:
-    values = train.FLAGS.parse([*as_arguments(quickstart.WORLD | quickstart.AT2PO), *arguments])
-    policy, setup = open_policy(require(values, "model")), Setup(values)
-    env, tasks = setup.training(values["seed"])
-    config, rules, settings = policy.config, setup.rules(env, policy), train.read_settings(values)
-    trainer = Reinforce(config, values["dtype"], PmapReplicas(), rules, tasks, settings)
-    state, position = trainer.updater.start(policy.read_params()), 0
-    for step in range(1, values["steps"] + 1):
-        state, position, metrics, _ = trainer.step(state, step, position)
-        print(to_json({"step": step, **metrics}), flush=True)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--steps", type=int, default=30)
+    arguments = parser.parse_args()
+
+    # With one replica per device, each micro-batch has one sequence per device.
+    model = arl.load_model(arguments.model, mesh="data=-1", dtype="float32")
+    env = arl.make_env("lookup")
+    tasks = arl.load_tasks(env)
+    method = arl.preset("at2po", chains=4, branches=2, clip_low=0.2, clip_high=0.2)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-4, weight_decay=0.01))
+    sampler = arl.Sampler(model, env, method.growth, limits={"max_turns": 4, "max_turn_tokens": 16})
+    learner = arl.Learner(model, method.objective, optimizer, micro_batch_tokens=768)
+    update = pmap_update(learner)
+
+    state = learner.init()
+    for step in range(1, arguments.steps + 1):
+        sampled_with = state.policy
+        batch = sampler.grow(sampled_with, tasks.batch(step, size=16), jax.random.key(step))
+        batch = arl.give_credit(batch, method.credit)
+        metrics = {}
+        for minibatch in learner.pack(batch, trees=8):
+            state, metrics = update(state, sampled_with, minibatch)
+        print(json.dumps({"step": step, "reward": batch.metrics["reward"], **metrics}), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
