@@ -125,7 +125,7 @@ class FixedRules(Program):
     def resume(self, state: _Path, result: Result) -> Transition:
         if isinstance(result, Sampled):
             return self._after_turn(state, result.tokens)
-        (outcome,) = result
+        outcome = result[0]
         if outcome.error:
             raise UsageError(f"The workload's job failed: {outcome.error}. Raise `tool_timeout`.")
         if self._is_last_turn(state):
