@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report
+.PHONY: test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 	$(call test_ids,1) > $(VENV)/test_ids && sleep 1 && $(call test_ids,2) | diff $(VENV)/test_ids -
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
-test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report plan
+test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile plan
 
 # One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -64,6 +64,12 @@ test-methods: $(VENV)/.dev
 test-report: $(VENV)/.dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[wandb]' playwright
 	$(BIN)/python tests/heavy/offline.py $(BIN)/pytest -q tests/heavy/test_browser.py tests/heavy/test_wandb.py
+
+# The kernels, and each program of a step of the paper's recipe, compiled for H100s without any.
+test-gpu-compile: .venv-gpu/.installed
+	.venv-gpu/bin/python experiments/compile_for_gpu.py kernels
+	.venv-gpu/bin/python experiments/compile_for_gpu.py programs --layers=2 \
+	  --flagfile=experiments/at2po/qwen3_4b_multihop.flags --mesh=fsdp=-1,tensor=2
 
 # The quick start outside the checkout, from a wheel and from a git URL.
 test-install: $(VENV)/.dev
@@ -113,4 +119,12 @@ $(VENV)/.dev: $(VENV)/.installed
 .venv-tpu/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/pip install -q -c constraints.txt -e '.[tpu]' pytest pytest-xdist
+	touch $@
+
+# The plug-in must have jax's version. nvidia-cuda-nvcc brings ptxas and libdevice.
+.venv-gpu/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install -q -c constraints.txt -e .
+	version=$$(.venv-gpu/bin/python -c 'import jax; print(jax.__version__)') && \
+	  .venv-gpu/bin/pip install -q jax-cuda13-plugin==$$version nvidia-cuda-nvcc
 	touch $@
