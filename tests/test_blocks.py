@@ -190,7 +190,7 @@ def test_head_entropy_counts_ten_tokens_and_the_sampled_one():
 
 @pytest.fixture(scope="module")
 def scoring():
-    """A tree, its signal from a stage, the plain mean log-probability of some tokens, and the sizes scored."""
+    """A tree, its signal by stage, the plain mean log-probability of tokens, the sizes scored."""
     params, tree = toys.random_params(), toys.random_tree(np.random.default_rng(4), 7)
     scorer = mock.Mock(wraps=Scorer(toys.model(), micro_batch_tokens=1024))
 

@@ -13,7 +13,7 @@ from agentrl_jax.learner.state import TrainState
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.layers.rope import Rope
-from agentrl_jax.parallel.replicas import make_mesh, mesh_shape
+from agentrl_jax.parallel.mesh import make_mesh, mesh_shape
 from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.training.checkpoints import Checkpoints, Progress, restore
@@ -141,7 +141,7 @@ def test_mesh_sizes(spec, shape):
     ["8", "model=2", "data=0", "data=2,data=2", "data=-1,fsdp=-1", "data=-1,fsdp=3", "fsdp=9"],
 )
 def test_a_bad_mesh_is_refused(spec):
-    with pytest.raises(UsageError, match=f"--mesh={spec}"):
+    with pytest.raises(UsageError, match=f"`mesh={spec}`"):
         mesh_shape(spec, 8)
 
 

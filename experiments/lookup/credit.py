@@ -9,32 +9,37 @@ value V of each turn is then the mean reward of many new paths from its end.
 The tools must be deterministic, since a path's state is found again by replaying its turns.
 """
 
-import copy
 import dataclasses
 import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 
+import agentrl_jax as rl
+from agentrl_jax.agents.demonstrations import begin
+from agentrl_jax.agents.program import EVALUATION, TRAINING, RunJobs, Sampled
+from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, require
-from agentrl_jax.cli import process, train
+from agentrl_jax.cli import naming, process
 from agentrl_jax.cli.flags import Flags
-from agentrl_jax.cli.study_design import OF_THE_TASK
 from agentrl_jax.data.records import split_names
-from agentrl_jax.learner.updater import on_turns
-from agentrl_jax.parallel.replicas import MeshReplicas
+from agentrl_jax.methods.presets import method_of
+from agentrl_jax.methods.stages import filters, signals
+from agentrl_jax.methods.stages.stage import Context
 from agentrl_jax.report.tables import Column, Table
-from agentrl_jax.rollout.engine import Engine, step_key
+from agentrl_jax.rollout.engine import step_key
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.tools.executor import Outcome
-from agentrl_jax.training.policy import open_policy
-from agentrl_jax.training.reinforce import Reinforce
-from agentrl_jax.training.setup import Setup
+from agentrl_jax.training import setup
+from agentrl_jax.training.settings import TRAIN_GROUPS, with_preset
 from agentrl_jax.tree.turns import ROOT
 
 STATES_AT_ONCE, RESAMPLES = 64, 1000
+SAME_IN_ALL_ARMS = names_of(*setup.GROUPS, Sampling) - {"eval_data", "eval_set"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,61 +49,104 @@ class CheckOptions(Options):
     rollouts: int = option(32, "Monte Carlo paths from the end of each turn.", low=1)
 
 
-FLAGS = Flags("train", CheckOptions, *train.GROUPS, positional="arms")
+FLAGS = Flags("train", CheckOptions, *TRAIN_GROUPS, positional="arms")
+
+
+class Resuming(Rules):
+    """Starts each task at the transition in its column "start"."""
+
+    def start(self, task, mode=EVALUATION):
+        return task.columns["start"]
 
 
 class MonteCarlo:
     """Values of states. Arms that reach the same tokens on a question share one estimate."""
 
-    def __init__(self, config, dtype, replicas, rules, settings, rollouts):
-        resuming = copy.copy(rules)
-        resuming.start = lambda start: start  # The engine is given states in the place of tasks.
-        parts = Growth(rollouts), settings.sampling, settings.engine, STATES_AT_ONCE
-        self._engine = Engine(config, dtype, replicas, resuming, *parts)
-        self._rules, self._seed, self._values = rules, settings.seed, {}
+    def __init__(self, model, rules, settings, rollouts):
+        resuming = Resuming(rules.env, rules.chat, rules.limits, model.config.context)
+        self._sampler = sampler_for(model, resuming, Growth(rollouts), settings)
+        self._sampler.reserve(STATES_AT_ONCE)
+        self._rules = rules
+        self._seed = settings["seed"]
+        self._values = {}
 
-    def values(self, params, tasks, trees):
+    def values(self, weights, batch):
         """For each tree, V by node. That of a leaf is its reward."""
         keys, new = [], {}
-        for number, (task, tree) in enumerate(zip(tasks, trees, strict=True)):
-            starts = dict(replayed(self._rules, task, tree))
-            keys.append({node: (number, *tokens) for node, (_, tokens) in starts.items()})
-            new |= {key: starts[n] for n, key in keys[-1].items() if key not in self._values}
-        for at in range(0, len(wanted := list(new)), STATES_AT_ONCE):
-            own = wanted[at : at + STATES_AT_ONCE]
-            key = step_key(self._seed, 1 + len(self._values))  # The trees themselves took step 0.
-            grown, _ = self._engine.grow(params, [new[k] for k in own], key, training=True)
-            means = (np.mean([score.reward for score in r.scores.values()]) for r in grown)
-            self._values.update(zip(own, means, strict=True))
+        for number, rollout in enumerate(batch):
+            keys.append({})
+            for node, start in replayed(self._rules, rollout.task, rollout.tree).items():
+                key = keys[-1][node] = (number, *start.tokens)
+                if key not in self._values:
+                    new[key] = dataclasses.replace(rollout.task, columns={"start": start})
+        wanted = list(new)
+        for at in range(0, len(wanted), STATES_AT_ONCE):
+            part = wanted[at : at + STATES_AT_ONCE]
+            random_key = step_key(self._seed, 1 + len(self._values))  # The trees took step 0.
+            grown = self._sampler.grow(weights, [new[key] for key in part], random_key)
+            for key, rollout in zip(part, grown, strict=True):
+                self._values[key] = np.mean([score.reward for score in rollout.scores.values()])
         return [
-            {n: self._values[own[n]] if n in own else tree.reward[n] for n in tree.paths}
-            for tree, own in zip(trees, keys, strict=True)
+            {n: self._values[by_node[n]] if n in by_node else tree.reward[n] for n in tree.paths}
+            for tree, by_node in zip(batch.trees, keys, strict=True)
         ]
 
 
+def sampler_for(model, rules, growth, settings):
+    engine = dataclasses.asdict(build(EngineOptions, settings))
+    return rl.Sampler(model, rules, growth, sampling=build(Sampling, settings), **engine)
+
+
 def replayed(rules, task, tree):
-    """Yields the root and each turn that has children, with the state and tokens after it."""
-    starts = {ROOT: rules.start(task)}
-    for node in (node for node in tree.paths if node != ROOT and node not in tree.leaves):
-        state, context = starts[tree.parent[node]]
+    """For the root and each turn that has children, the transition after it, with all tokens."""
+    first = begin(rules, task)
+    starts = {ROOT: first._replace(state=dataclasses.replace(first.state, mode=TRAINING))}
+    for node in tree.paths:
+        if node == ROOT or node in tree.leaves:
+            continue
+        before = starts[tree.parent[node]]
         tokens = tree.tokens[tree.span(node)].tolist()
         sampled = tokens[: tree.sampled_counts[node]]
-        step = rules.after_segment(state, sampled, stopped=True)
-        while step.jobs:
-            step = rules.after_calls(step.state, [Outcome(job.function()) for job in step.jobs])
-        if [*sampled, *step.tokens] != tokens or tree.context[node] < 0 or not step.opens_turn:
+        step = rules.resume(before.state, Sampled(sampled, stopped=True))
+        while isinstance(step.request, RunJobs) and not step.state.episode.end:
+            step = rules.resume(step.state, [Outcome(job.function()) for job in step.request.jobs])
+        if [*sampled, *step.tokens] != tokens or rules.env.context or not step.opens_turn:
             raise UsageError("A turn did not replay. This needs plain, deterministic tools.")
-        starts[node] = step.state, [*context, *tokens]
-    yield from starts.items()
+        starts[node] = step._replace(tokens=[*before.tokens, *tokens])
+    return starts
 
 
-def turn_table(tree, credit, values):
-    """[turns, 3]: the advantage, V minus V before the turn, and V minus the prompt's V."""
-    advantages = on_turns(tree, credit).turn_advantage
-    turns = (node for node in tree.paths if node != ROOT)
-    return np.array(
-        [[advantages[n], *(values[n] - values[m] for m in (tree.parent[n], ROOT))] for n in turns]
+def credited(model, rules, tasks, settings):
+    """An arm's trees, with credit as in training. No stage drops a tree or changes a reward."""
+    method = method_of(settings)
+    learner = rl.Learner(model, method.objective, optax.identity())
+    state = learner.init(settings["seed"])
+    sampler = sampler_for(model, rules, method.growth, settings)
+    batch = sampler.grow(state.policy, tasks, step_key(settings["seed"], 0))
+    context = Context(
+        step=1,
+        rng=np.random.default_rng(0),
+        train_state=state,
+        scorer=learner.scorer,
+        rules=rules,
+        frozen={},
+        store=None,
     )
+    for stage in method.stages:
+        if isinstance(stage, filters.ChooseRows) or stage in signals.BY_NAME.values():
+            batch, _ = stage.apply(batch, stage.init(), context)
+    return rl.give_credit(batch, method.credit)
+
+
+def turn_table(rollout, values):
+    """[turns, 3]: the advantage, V minus V before the turn, and V minus the prompt's V."""
+    tree, advantages = rollout.tree, rollout.turn_advantages()
+    table = []
+    for node in tree.paths:
+        if node != ROOT:
+            change = values[node] - values[tree.parent[node]]
+            table.append([advantages[node], change, values[node] - values[ROOT]])
+    return np.array(table)
 
 
 def correlations(tables):
@@ -113,31 +161,23 @@ def correlations(tables):
 
 
 def check(arguments):
-    given, rows, reference = FLAGS.given(arguments), [], None
+    given = FLAGS.given(arguments)
     options, common = build(CheckOptions, given), FLAGS.defaults | given
-    policy, replicas = open_policy(require(common, "model")), MeshReplicas.parse(common["mesh"])
-    setup = Setup(common | {"limit": options.questions})
-    (env, tasks), dtype = setup.evaluation(), build(train.ModelOptions, common).compute_dtype
-    rules = setup.rules(env, policy)
+    model = rl.load_model(require(common, "model"), mesh=common["mesh"], dtype=common["dtype"])
+    task_setup = setup.Setup(common | {"limit": options.questions})
+    env, tasks = task_setup.evaluation()
+    rules, weights = task_setup.rules(env, model), model.weights()
+    reference = MonteCarlo(model, rules, common, options.rollouts)
+    rows = []
     for file in split_names(require(common, "arms")):
-        own = FLAGS.given([f"--flagfile={file}"]) | given | {"prompts_per_step": len(tasks)}
-        own = FLAGS.defaults | train.with_preset(own)
-        if differing := sorted(x for x in OF_THE_TASK | names_of(Sampling) if own[x] != common[x]):
+        settings = FLAGS.defaults | with_preset(FLAGS.given([f"--flagfile={file}"]) | given)
+        if differing := sorted(x for x in SAME_IN_ALL_ARMS if settings[x] != common[x]):
             raise UsageError(f"{file} sets --{differing[0]}. Give that for all arms, as a flag.")
-        settings = train.read_settings(own)
-        model = policy.config, dtype, replicas, rules
-        trainer = Reinforce(*model, tasks.__getitem__, settings)
-        reference = reference or MonteCarlo(*model, settings, options.rollouts)
-        state, rng = trainer.updater.start(policy.read_params()), np.random.default_rng(0)
-        key = step_key(settings.seed, 0)
-        grown, counts = trainer.engine.grow(state.policy, tasks, key, training=True)
-        trees = [trainer.rows(rollout, rng) for rollout in grown]
-        credits = [example.credit for example in trainer.give_credit(state, tasks, trees)]
-        values = reference.values(state.policy, tasks, trees)
-        found = correlations(list(map(turn_table, trees, credits, values)))
+        batch = credited(model, rules, tasks, settings)
+        found = correlations(list(map(turn_table, batch, reference.values(weights, batch))))
         cells = ["{:.2f} ({:.2f} to {:.2f})".format(*numbers) for numbers in found]
-        paths = np.mean([len(tree.leaves) for tree in trees])
-        rows.append([Path(file).stem, paths, counts["sampled_tokens"] / len(tasks), *cells])
+        paths = np.mean([len(tree.leaves) for tree in batch.trees])
+        rows.append([Path(file).stem, paths, batch.counts["sampled_tokens"] / len(batch), *cells])
     columns = [Column("Arm"), Column("Paths", ".1f"), Column("Tokens per tree", ".0f")]
     columns += [Column("With V − V before the turn"), Column("With V − V of the prompt")]
     return Table("credit", "Correlation of turn advantages", columns, rows)
@@ -148,4 +188,4 @@ if __name__ == "__main__":
     try:
         print(check(sys.argv[1:]).as_markdown())
     except UsageError as error:
-        sys.exit(str(error))
+        sys.exit(naming.with_flags(str(error)))

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from agentrl_jax.cli.flags import as_arguments
-from agentrl_jax.estimators import Credit
+from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.tree.tree import Node, Tree
 from experiments.lookup import credit
+from tests import toys
 from tests.commands import LOOKUP
 
 OPPOSITE = """
@@ -20,8 +21,9 @@ def opposite(turns):
 
 def test_turns_are_compared_with_the_change_in_value_and_with_the_gain_over_the_prompt():
     tree = Tree.build({0: Node(-1), 1: Node(0), 2: Node(1), 3: Node(1)}, 4)
-    by_row = Credit(value=np.zeros(4), turn_advantage=np.zeros(4), row_advantage=np.r_[0, 0, 3, -1])
-    table = credit.turn_table(tree, by_row, {0: 0.25, 1: 0.5, 2: 1.0, 3: 0.0})
+    by_turn, by_row = {"advantage": np.zeros(4)}, {"advantage": np.r_[0, 0, 3, -1]}
+    rollout = Rollout(toys.task(), tree, {}, {}, per_turn=by_turn, per_row=by_row)
+    table = credit.turn_table(rollout, {0: 0.25, 1: 0.5, 2: 1.0, 3: 0.0})
     assert table.tolist() == [[1, 0.25, 0.25], [3, 0.5, 0.75], [-1, -0.5, -0.25]]
     assert credit.correlations([table, table])[:, 0] == pytest.approx([2 / (13 / 3) ** 0.5, 1])
 
