@@ -7,10 +7,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.cli.study_design import Plan
+from agentrl_jax.cli.study import read_plan
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import write_whole
 from agentrl_jax.runs.study import Design, StudyFolder
+from agentrl_jax.studies.plan import Plan
 from tests.commands import LOOKUP, agentrl, refusal, weights
 
 BUDGET = 700
@@ -134,26 +135,24 @@ def test_tuning_on_test_questions_is_refused(study, tmp_path, capsys):
 def test_a_setting_is_fixed_only_once_something_saved_depends_on_it(tmp_path, caplog):
     folder, data = StudyFolder(tmp_path / "out"), tmp_path / "test.csv"
 
-    def plan(text="", answer="x", **flags):
-        (tmp_path / "a.flags").write_text("")
-        (tmp_path / "b.flags").write_text(text)
+    def plan(second_arm=None, answer="x", **settings):
         data.write_text(f"question,answer\nWho?,{answer}\n")
-        arms = f"{tmp_path}/a.flags,{tmp_path}/b.flags"
-        given = {"arms": arms, "model": "m", "steps": 1, "test_data": str(data)} | flags
-        folder.write(Plan(folder, given).design)
+        arms = {"a": {}, "b": second_arm or {}}
+        shared = {"model": "m", "steps": 1, "test_data": str(data)} | settings
+        folder.write(Plan(folder, arms, None, shared).design)
 
     plan(model="mistyped", test_limit=1)
     plan()
     write_whole(folder.run("start", 0).test, "")
-    plan("--max_turns=2")
-    assert "The arms differ in --max_turns" in caplog.text
-    with pytest.raises(UsageError, match="a start whose --model was m, not other"):
+    plan({"max_turns": 2})
+    assert "The arms differ in `max_turns`" in caplog.text
+    with pytest.raises(UsageError, match="a start whose `model` was m, not other"):
         plan(model="other")
-    with pytest.raises(UsageError, match="--test_data checksum was"):
+    with pytest.raises(UsageError, match="`test_data` checksum was"):
         plan(answer="y")
     write_whole(folder.run("b", 0).test, "")
-    with pytest.raises(UsageError, match="an arm b whose --max_turns was 2, not 3"):
-        plan("--max_turns=3")
+    with pytest.raises(UsageError, match="an arm b whose `max_turns` was 2, not 3"):
+        plan({"max_turns": 3})
     (folder.path / "study.json").unlink()
     with pytest.raises(UsageError, match="holds other runs"):
         plan()
@@ -175,11 +174,11 @@ def test_data_is_found_again_and_checked_for_changes_however_it_is_named(
     def plan(answer):
         for name in ("mine, v2.csv", "mine.csv", "other.csv"):
             (tmp_path / name).write_text(f"question,answer\nWho?,{answer}\n")
-        return Plan(folder, {"arms": "arm, 1.flags", "test_data": names})
+        return read_plan({"run_dir": "out", "arms": "arm, 1.flags", "test_data": names})
 
     first = plan("x")
     assert first.test_data.startswith(str(tmp_path)) and list(first.arms) == ["arm, 1"]
     folder.write(first.design)
     write_whole(folder.run("start", 0).test, "")
-    with pytest.raises(UsageError, match="--test_data checksum was"):
+    with pytest.raises(UsageError, match="`test_data` checksum was"):
         plan("y")

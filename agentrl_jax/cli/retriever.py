@@ -26,7 +26,8 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
         _log.info("Serving %(passages)d passages at %(url)s/retrieve.", ready)
         with (
             contextlib.suppress(KeyboardInterrupt, preemption.Preempted),
-            preemption.listening(),
+            process.saving_on_sigterm(),
+            preemption.accepting_requests(),
             preemption.interruptible(),
         ):
             print(to_json(ready), flush=True)

@@ -10,6 +10,7 @@ from agentrl_jax.runs.folder import FORMAT_VERSION, RunFolder, check_format
 from agentrl_jax.runs.storage import locate, refuse_wildcards, write_whole
 
 START = "start"  # In the place of an arm's name: the model before RL.
+TABLES = "tables"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class StudyFolder:
     def __init__(self, path: str | os.PathLike):
         self.path = locate(path)
         refuse_wildcards(self.path)
+        self.tables = self.path / TABLES
         self._manifest = self.path / "study.json"
 
     def read(self) -> Design | None:

@@ -1,0 +1,1 @@
+"""Studies: several arms, each trained and tested with several seeds, and then compared."""
