@@ -148,7 +148,7 @@ def test_a_ready_made_index_must_fit_its_corpus_and_encoder(wiki, monkeypatch):
         with pytest.raises(UsageError, match=message):
             folder.open_ready_made(wiki / "flat.index", wiki / corpus, Hashing())
     monkeypatch.setattr(Hashing, "size", 4)
-    with pytest.raises(UsageError, match="--encoder"):
+    with pytest.raises(UsageError, match="`encoder`"):
         folder.open_ready_made(wiki / "flat.index", wiki / "dump", Hashing())
 
 

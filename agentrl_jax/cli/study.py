@@ -55,7 +55,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
 
 def read_plan(given: Values) -> Plan:
     """Reads the flag files that the study's flags name. An arm is named after its file."""
-    values = FLAGS.defaults | given
+    values: Values = FLAGS.defaults | given
     folder = StudyFolder(require(values, "run_dir"))
     arms = {}
     for file in split_names(require(values, "arms")):

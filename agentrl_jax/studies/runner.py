@@ -91,7 +91,7 @@ def _starting_model(plan: Plan, arm: Values, seed: int) -> str:
 
 
 def _train(plan: Plan, run: RunFolder, arm: Values, seed: int, rate: float | None) -> None:
-    settings = {"steps": _ENDLESS, "env": None, "method": None} | arm
+    settings: Values = {"steps": _ENDLESS, "env": None, "method": None} | arm
     settings["model"] = _starting_model(plan, arm, seed)
     settings["run_dir"] = str(run.path)
     settings["seed"] = seed
