@@ -33,7 +33,7 @@ def test_w1_is_played_whole_and_traced_with_named_scopes(toy_folder, tmp_path):
     for name in (
         "Engine.collect",
         "Scheduler.decode",
-        "Updater.train",
+        "Learner.update",
         "/mlp/",
         "sampling/",
         "optimizer/",

@@ -44,7 +44,7 @@ Player = Callable[[Task, int], Episode | None]
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     """Each line of standard input is a question, and starts a new episode."""
-    values = FLAGS.defaults | with_recorded_task(FLAGS.given(arguments))
+    values: Values = FLAGS.defaults | with_recorded_task(FLAGS.given(arguments))
     if values["endpoint"]:
         process.stay_on_cpu()
     name = require(values, "model")
