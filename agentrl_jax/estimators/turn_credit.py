@@ -52,7 +52,7 @@ def state_group_credit(
     divide_by_std: bool = True,
     invalid_cost: float = 0.0,
 ) -> Credit:
-    """Compares a turn with the others taken from the same state (GiGPO, arXiv 2505.10978).
+    """Compares a turn with the others taken from the same state (GiGPO, langfengQ/verl-agent).
 
         A = z(episode reward, within the prompt) + step_weight · z(return, within the state)
 
