@@ -75,7 +75,7 @@ test-gpu-compile: .venv-gpu/.installed
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_install.py
 
-# Real processes on loopback: several hosts, kills, the launch scripts, and docs/reproduce.md.
+# Real processes on loopback: several hosts, kills, the launch scripts, and docs/how-to/reproduce.md.
 test-hosts test-crashes test-pod test-reproduce: test-%: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_$*.py
 

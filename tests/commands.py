@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.cli.main import main
+from agentrl_jax.runs.settings import as_arguments
 from agentrl_jax.training.policy import open_policy
 
 LOOKUP = {"env": "lookup", "mesh": "data=1", "dtype": "float32", "decode_slots": 16}

@@ -3,7 +3,9 @@
 import re
 
 _SETTING = re.compile(r"`([a-z][a-z0-9_]*)(=[^`]*)?`")
-_flag_names: set[str] = set()
+# Each command adds its flags when it is imported. These are flags of `train` that the other
+# commands' messages mention, such as the advice to keep the best checkpoint.
+_flag_names = {"eval_every", "keep_best", "lora_alpha", "lora_rank"}
 
 
 def add_flag_names(names: set[str]) -> None:

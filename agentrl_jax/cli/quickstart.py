@@ -12,9 +12,10 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, option
 from agentrl_jax.cli import eval as evaluate
 from agentrl_jax.cli import export, sft, train
-from agentrl_jax.cli.flags import Flags, as_arguments
+from agentrl_jax.cli.flags import Flags
 from agentrl_jax.runs.drawing import draw_tree
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import as_arguments
 from agentrl_jax.training.tiny_policy import write_tiny_policy
 
 _log = logging.getLogger(__name__)

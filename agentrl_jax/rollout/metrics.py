@@ -1,4 +1,4 @@
-"""The metrics of a batch of rollouts. `docs/runs.md` defines each."""
+"""The metrics of a batch of rollouts. `docs/reference/metrics.md` defines each."""
 
 import collections
 import math

@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 
 from agentrl_jax.cli import quickstart
-from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.cli.main import main
 from agentrl_jax.methods.presets import PRESETS
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import as_arguments
 
 START, OUT = Path("out/quickstart"), Path("out/presets")
 WORLD = quickstart.WORLD | {"max_response_tokens": 160, "deterministic": True}

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 
-from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import as_arguments
 from tests.commands import SMALL
 
 PATIENCE = 300  # Seconds. It only keeps a broken test from hanging.

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.rollout.batch import Rollout
+from agentrl_jax.runs.settings import as_arguments
 from agentrl_jax.tree.tree import Node, Tree
 from experiments.lookup import credit
 from tests import toys

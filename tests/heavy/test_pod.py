@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from agentrl_jax.cli.flags import as_arguments
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import as_arguments
 from tests.commands import SMALL
 from tests.heavy.processes import PATIENCE, free_port, steps_done, wait_until
 

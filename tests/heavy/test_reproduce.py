@@ -1,4 +1,4 @@
-"""Runs the commands of docs/reproduce.md, with small stand-ins for the model, data and index."""
+"""Runs docs/how-to/reproduce.md, with small stand-ins for the model, data and index."""
 
 import contextlib
 import gzip
@@ -74,7 +74,7 @@ def test_the_page_runs_from_an_empty_project_to_the_table(tmp_path):
         f"--steps=12 --prompts_per_step=2 --learning_rate=2e-4 {LIMITS}\n"
     )
     page = "".join(
-        re.findall(r"```bash\n(.*?)```", (CHECKOUT / "docs/reproduce.md").read_text(), re.S)
+        re.findall(r"```bash\n(.*?)```", (CHECKOUT / "docs/how-to/reproduce.md").read_text(), re.S)
     )
     page = page.replace("Qwen/Qwen3-4B", "../warm").replace(":8000", f":{port}")
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
