@@ -7,13 +7,17 @@ BIN := $(VENV)/bin
 export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: quickstart install check-accelerator plan benchmark test lint test-all
+.PHONY: quickstart install docs check-accelerator plan benchmark test lint test-all
 .PHONY: test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
 
 install: $(VENV)/.installed
+
+# The reference of flags and of Python names, from the code.
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
 
 # On a GPU or TPU, in the active environment. It installs and downloads nothing.
 # A TPU VM learns its own topology from the metadata server.
@@ -44,7 +48,7 @@ lint: $(VENV)/.dev
 
 test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile plan
 
-# One quick start, then the examples in the docs. Downloads SmolLM2-135M-Instruct.
+# One quick start, then the notebook and the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
 	$(BIN)/pytest -q tests/heavy/test_docs.py
 

@@ -10,11 +10,21 @@ from agentrl_jax.data.tasks import Task
 
 @dataclasses.dataclass(frozen=True)
 class Limits(Options):
-    max_prompt_tokens: int = option(2000, "Longer prompts are counted and left out.", low=1)
-    max_response_tokens: int = option(6192, "Per path, observations included.", low=1)
-    max_turns: int = option(6, "Turns per path that may call tools; the answer follows.", low=0)
-    max_turn_tokens: int | None = option(None, "Sampled tokens per turn. Unset: no limit.", low=1)
-    max_observation_tokens: int = option(1024, "Longer observations are cut.", low=16)
+    max_prompt_tokens: int = option(
+        2000, "Tasks with a longer prompt are counted and left out.", low=1
+    )
+    max_response_tokens: int = option(
+        6192, "The most tokens in a path after its prompt, including the observations.", low=1
+    )
+    max_turns: int = option(
+        6, "The most turns of a path that may call tools. One more turn gives the answer.", low=0
+    )
+    max_turn_tokens: int | None = option(
+        None, "The most tokens that one turn may sample. If unset, there is no such limit.", low=1
+    )
+    max_observation_tokens: int = option(
+        1024, "Longer observations are cut to this length.", low=16
+    )
 
     def sizes(self, model_context: int, *, rebuilds_context: bool = False) -> dict[str, Any]:
         """The sizes of a `Program` that keeps to these limits and to the model's context."""

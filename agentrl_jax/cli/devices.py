@@ -21,14 +21,18 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class DeviceOptions(Options):
     coordinator: str | None = option(
-        None, "HOST:PORT of host 0, to join other hosts. On a TPU pod: auto."
+        None, "To join other hosts, the HOST:PORT of host 0. On a TPU pod, write auto."
     )
-    hosts: int | None = option(None, "How many processes join.", low=1)
-    host_id: int | None = option(None, "This process's number, from 0.", low=0)
-    host_timeout: int = option(60, "Seconds of a host's silence before the others exit.", low=2)
-    devices: str | None = option(None, "This host's GPUs to use, such as 0,1,2,3. Unset: all.")
+    hosts: int | None = option(None, "How many hosts join.", low=1)
+    host_id: int | None = option(None, "This host's number, from 0.", low=0)
+    host_timeout: int = option(
+        60, "If a host is silent for this many seconds, the others exit.", low=2
+    )
+    devices: str | None = option(
+        None, "Which of this host's GPUs to use, such as 0,1,2,3. If unset, all are used."
+    )
     memory_fraction: float | None = option(
-        None, "Share of each GPU's memory to take. Unset: 0.75.", low=0.01, high=0.99
+        None, "The share of each GPU's memory to take. If unset, it is 0.75.", low=0.01, high=0.99
     )
 
     def __post_init__(self) -> None:

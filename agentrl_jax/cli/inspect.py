@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class InspectOptions(Options):
-    model: str | None = option(None, "Shows the prompt that this model would see, in --env.")
+    model: str | None = option(None, "Show the prompt that this model would see in --env.")
 
 
 FLAGS = Flags("inspect", InspectOptions, *GROUPS, positional="eval_data")

@@ -22,7 +22,9 @@ _GPUS_PER_NODE = 8
 
 @dataclasses.dataclass(frozen=True)
 class PlanOptions(Options):
-    topology: str | None = option(None, "A TPU slice such as v6e:4x4, or GPUs such as h100:8.")
+    topology: str | None = option(
+        None, "The hardware: a TPU slice such as v6e:4x4, or GPUs such as h100:8."
+    )
 
 
 FLAGS = Flags("plan", PlanOptions, *TRAIN_GROUPS, DeviceOptions)

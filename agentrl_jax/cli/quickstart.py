@@ -54,8 +54,12 @@ AT2PO = {
 
 @dataclasses.dataclass(frozen=True)
 class QuickstartOptions(Options):
-    run_dir: str = option("out/quickstart", "Where to write. Run it again to resume.")
-    seed: int = option(0, "For the weights, the questions and sampling.", low=0, high=2**31 - 1)
+    run_dir: str = option(
+        "out/quickstart", "The folder to write to. If it holds a quick start, that resumes."
+    )
+    seed: int = option(
+        0, "Decides the first weights, the questions, and what is sampled.", low=0, high=2**31 - 1
+    )
 
 
 FLAGS = Flags("quickstart", QuickstartOptions)

@@ -43,13 +43,13 @@ class Task:
 @dataclasses.dataclass(frozen=True)
 class ColumnOptions(Options):
     question_column: str | None = option(
-        None, "The column of the questions, such as a.b for a nested one. Unset, it is found."
+        None, "The column of the questions, such as a.b for a nested one. If unset, it is found."
     )
     answer_column: str | None = option(
-        None, "The column of the accepted answers. Unset, it is found if there is one."
+        None, "The column of the accepted answers. If unset, it is found if there is one."
     )
     source_column: str | None = option(
-        None, "The column that groups the scores. Unset, it is data_source, or else the file."
+        None, "The column that groups the scores. If unset, it is data_source, or else the file."
     )
 
     @property

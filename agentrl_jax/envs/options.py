@@ -15,30 +15,57 @@ CHOICES = f"{', '.join(NAMES)} or package.module:factory"
 @dataclasses.dataclass(frozen=True)
 class EnvOptions(Options):
     env: str | None = option(
-        None, f"One of {CHOICES}. Unset: qa, with `tools`, `mcp` or `reward`.", objects=True
+        None,
+        f"The environment: {CHOICES}. If unset, it is qa when there are `tools`, `mcp` or a "
+        "`reward`.",
+        objects=True,
     )
     env_args: str | None = option(
         None, "A JSON object of arguments for the environment's factory.", objects=True
     )
     tools: str | None = option(
-        None, "More tools: comma-separated package.module:function.", objects=True
+        None,
+        "More tools, as package.module:function or file.py:function, between commas.",
+        objects=True,
     )
-    mcp: str | None = option(None, "More tools: an MCP server's URL or command, or a JSON file.")
-    mcp_read_only: bool = option(False, "No MCP tool has side effects, whatever it says.")
-    reward: str | None = option(None, "package.module:function, or judge.", objects=True)
-    protocol: str | None = option(None, "How tools are called. Unset: tags.", choices=[*PROTOCOLS])
-    answer_format: str | None = option(None, "Unset: by `protocol`.", choices=[*ANSWER_FORMATS])
+    mcp: str | None = option(
+        None, "More tools from MCP, as a server's URL or command, or a JSON file of servers."
+    )
+    mcp_read_only: bool = option(
+        False, "Treat every MCP tool as free of side effects, whatever it declares."
+    )
+    reward: str | None = option(
+        None,
+        "Your own reward as package.module:function, or judge for a model as the judge.",
+        objects=True,
+    )
+    protocol: str | None = option(
+        None,
+        "How tool calls and their results are written. If unset, it is tags.",
+        choices=[*PROTOCOLS],
+    )
+    answer_format: str | None = option(
+        None,
+        "How the policy must mark its answer. If unset, it follows from `protocol`.",
+        choices=[*ANSWER_FORMATS],
+    )
     system_prompt: str | None = option(
-        None, "Text or @FILE. Unset: it explains the tools and the answer format.", text=True
+        None,
+        "The system message. If unset, it explains the tools and the answer format.",
+        text=True,
     )
     instruction: str | None = option(
-        None, "Text or @FILE: the user message, around {question} or before it.", text=True
+        None,
+        "The user message. The question takes the place of {question} in it, or follows it.",
+        text=True,
     )
     chat_template_args: str | None = option(
-        None, 'JSON, such as {"enable_thinking": false}.', objects=True
+        None,
+        'A JSON object of variables for the chat template, such as {"enable_thinking": false}.',
+        objects=True,
     )
     rebuild_context: bool = option(
-        False, "Each turn sees past calls and results, but no reasoning."
+        False, "Show each turn the past calls and results, but none of the earlier reasoning."
     )
 
     @property
@@ -52,12 +79,20 @@ class EnvOptions(Options):
 @dataclasses.dataclass(frozen=True)
 class SearchOptions(Options):
     corpus: str | None = option(
-        None, "Files of documents. Unset: the tasks' own paragraphs.", objects=True
+        None,
+        "Files of documents to search. If unset, the tasks' own paragraphs are searched.",
+        objects=True,
     )
-    search_results: int = option(3, "Pages shown per search.", low=1, high=100)
-    retriever_url: str | None = option(None, "A retrieval server, in place of `corpus`.")
-    retriever_timeout: float = option(60.0, "Seconds for one request to it.", low=0.001)
-    retriever_patience: float = option(600.0, "Seconds of its outage before the run stops.", low=0)
+    search_results: int = option(3, "How many pages each search shows.", low=1, high=100)
+    retriever_url: str | None = option(
+        None, "The address of a retrieval server, in place of `corpus`."
+    )
+    retriever_timeout: float = option(
+        60.0, "The seconds that one request to the retrieval server may take.", low=0.001
+    )
+    retriever_patience: float = option(
+        600.0, "The seconds that the retrieval server may be out before the run stops.", low=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,11 +102,21 @@ class SearchOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class JudgeOptions(Options):
-    judge_url: str | None = option(None, "An OpenAI-compatible server. $JUDGE_API_KEY is its key.")
-    judge_model: str | None = option(None, "As that server names it.")
-    judge_rubric: str | None = option(None, "Text or @FILE. Unset: is it right?", text=True)
-    judge_rate: float | None = option(None, "Most requests per minute and host.", low=0.001)
-    judge_cache: str | None = option(None, "An SQLite file that keeps the scores across runs.")
+    judge_url: str | None = option(
+        None, "The judge's OpenAI-compatible server. Its key is read from $JUDGE_API_KEY."
+    )
+    judge_model: str | None = option(None, "The judge's model, as its server names it.")
+    judge_rubric: str | None = option(
+        None,
+        "What the judge is to look for. If unset, it judges whether the answer is right.",
+        text=True,
+    )
+    judge_rate: float | None = option(
+        None, "The most requests that each host sends to the judge per minute.", low=0.001
+    )
+    judge_cache: str | None = option(
+        None, "An SQLite file that keeps the judge's scores across runs."
+    )
 
 
 GROUPS = (EnvOptions, SearchOptions, SandboxOptions, JudgeOptions)

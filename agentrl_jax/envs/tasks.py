@@ -30,11 +30,15 @@ _SOURCES = "files, a list of Task objects or dictionaries, or an environment tha
 @dataclasses.dataclass(frozen=True)
 class DataOptions(Options):
     train_data: str | None = option(
-        None, "Comma-separated files, or tfds:NAME/SPLIT.", objects=True
+        None, "The tasks to train on, as files or tfds:NAME/SPLIT, between commas.", objects=True
     )
-    eval_data: str | None = option(None, "The same, for evaluation.", objects=True)
-    eval_set: str | None = option(None, "Of generated tasks: each name gives another held-out set.")
-    limit: int | None = option(None, "Use this many tasks, spread over the sources.", low=1)
+    eval_data: str | None = option(
+        None, "The tasks to evaluate on, as files or tfds:NAME/SPLIT, between commas.", objects=True
+    )
+    eval_set: str | None = option(
+        None, "If the environment generates its tasks, each name gives another held-out set."
+    )
+    limit: int | None = option(None, "Use only this many tasks, spread over their sources.", low=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)

@@ -37,9 +37,11 @@ _STEPS_PER_PART = 2**32  # Each part of the tasks takes its key from a step that
 
 @dataclasses.dataclass(frozen=True)
 class EvalOptions(Options):
-    seed: int = option(0, "For sampling, at a temperature above 0.", low=0)
-    samples: int = option(1, "Paths per task. More than one gives pass@k.", low=1, high=4096)
-    predictions: str | None = option(None, "A JSON Lines file to write, with every episode.")
+    seed: int = option(0, "Decides what is sampled, at a temperature above 0.", low=0)
+    samples: int = option(
+        1, "How many times each task is played. More than once gives pass@k.", low=1, high=4096
+    )
+    predictions: str | None = option(None, "A JSON Lines file to write every episode to.")
 
 
 class Evaluation(NamedTuple):

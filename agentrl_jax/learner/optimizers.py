@@ -75,21 +75,33 @@ class OptimizerOptions(Options):
         None, "The first decay of adamw, lion and muon's Adam. If unset it is 0.9.", low=0, high=1
     )
     adam_beta2: float | None = option(
-        None, "Their second decay. If unset it is 0.999, or 0.99 for lion.", low=0, high=1
+        None,
+        "The second decay of adamw, lion and muon's Adam. If unset it is 0.999, or 0.99 for lion.",
+        low=0,
+        high=1,
     )
     adam_epsilon: float | None = option(
         None, "Added to the divisor of adamw and muon. If unset it is 1e-8.", low=0
     )
-    weight_decay: float = option(0.01, "Is multiplied by the learning rate.", low=0)
-    max_grad_norm: float = option(1.0, "Larger gradients are scaled down to this.", low=1e-12)
+    weight_decay: float = option(
+        0.01, "The weights' decay per update, as a multiple of the learning rate.", low=0
+    )
+    max_grad_norm: float = option(
+        1.0, "A gradient with a larger norm is scaled down to this.", low=1e-12
+    )
     warmup_steps: int = option(0, "Steps over which the learning rate rises from 0.", low=0)
     lr_schedule: str = option(
-        "constant", "How the rate falls after that.", choices=["constant", "linear", "cosine"]
+        "constant",
+        "How the learning rate falls after the warm-up.",
+        choices=["constant", "linear", "cosine"],
     )
     decay_steps: int | None = option(
-        None, "The step after which it is at its floor. If unset it is the first `steps`.", low=1
+        None,
+        "The step after which the learning rate is at its floor. If unset, it is the `steps` of "
+        "the run's first launch.",
+        low=1,
     )
-    min_learning_rate: float = option(0.0, "The floor to which the rate falls.", low=0)
+    min_learning_rate: float = option(0.0, "The floor to which the learning rate falls.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

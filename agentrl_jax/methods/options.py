@@ -90,7 +90,9 @@ class LossOptions(Options):
     loss_args: str | None = _arguments("loss")
     clip_low: float = option(0.003, "The ratio is clipped below 1 minus this.", low=0, high=1)
     clip_high: float = option(0.004, "The ratio is clipped above 1 plus this.", low=0)
-    clip_beta: float = option(0.0, "How far a turn's gain scales both widths.", low=0, high=1)
+    clip_beta: float = option(
+        0.0, "How far a turn's gain scales both widths of the clip range.", low=0, high=1
+    )
     dual_clip: float = option(3.0, "The ppo loss's cap on the ratio at negative advantages.", low=1)
     keep_gradient: bool = option(False, "In the ppo loss, tokens above the range keep a gradient.")
     aggregation: str = option(
@@ -142,13 +144,15 @@ class EditOptions(Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScheduleOptions(Options):
     turn_caps: str | None = option(None, "Rising limits in place of `max_turns`, such as 5,8,10.")
-    cap_steps: int = option(100, "Steps under each of those limits.", low=1)
+    cap_steps: int = option(100, "The steps under each limit of `turn_caps`.", low=1)
     steps_per_turn: int = option(0, "Episodes are cut after 1 + step // this many turns.", low=0)
     corridor_penalty: float = option(0.0, "The cost of a token whose entropy is unusual.", low=0)
     corridor_low: float = option(
         0.0, "The lower end of the usual entropy, as a multiple of its past mean.", low=0
     )
-    corridor_high: float = option(2.0, "The upper end of that range.", low=0)
+    corridor_high: float = option(
+        2.0, "The upper end of the usual entropy, as a multiple of its past mean.", low=0
+    )
     corridor_steps: int = option(100, "Steps over which the corridor's penalty fades.", low=2)
     last_turn_first: bool = option(False, "Update once per turn, from the last to the first.")
 

@@ -10,15 +10,19 @@ PREFILL_SIZES = (1, 4, 16, 64)  # Slots per call. Each size is one compiled prog
 
 @dataclasses.dataclass(frozen=True)
 class EngineOptions(Options):
-    decode_slots: int = option(64, "Paths that each replica decodes at once.", low=1)
+    decode_slots: int = option(64, "How many paths each replica decodes at once.", low=1)
     kv_tokens: int | None = option(
-        None, "Size of each replica's KV pool. Unset: by the free memory.", low=1
+        None,
+        "The size of each replica's KV pool. If unset, it follows from the free memory.",
+        low=1,
     )
     tool_timeout: float = option(
-        60.0, "Seconds that a tool, a scorer or a world's reset may take.", low=0.001
+        60.0, "The seconds that a tool, a reward or a world's reset may take.", low=0.001
     )
-    tool_workers: int = option(64, "Tool and scorer calls that may run at once.", low=1)
-    deterministic: bool = option(False, "Wait for all tools, so that runs repeat bit for bit.")
+    tool_workers: int = option(64, "How many tools, rewards and resets may run at once.", low=1)
+    deterministic: bool = option(
+        False, "Wait for all tools before decoding on, so that runs repeat bit for bit."
+    )
 
     def trees_at_once(self, trees: int, replicas: int) -> int:
         """The most of so many trees that one replica has any use for holding."""

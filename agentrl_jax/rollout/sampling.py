@@ -15,9 +15,16 @@ _TOP = 10  # The likeliest tokens that `top_entropy` covers.
 
 @dataclasses.dataclass(frozen=True)
 class Sampling(Options):
-    temperature: float = option(1.0, "Divides the logits. 0 is greedy.", low=0)
-    top_k: int | None = option(None, "Sample among this many likeliest tokens.", low=1)
-    top_p: float = option(1.0, "Sample among the likeliest tokens of this mass.", low=1e-6, high=1)
+    temperature: float = option(
+        1.0, "The logits are divided by this. With 0, sampling is greedy.", low=0
+    )
+    top_k: int | None = option(None, "Sample only among this many likeliest tokens.", low=1)
+    top_p: float = option(
+        1.0,
+        "Sample only among the likeliest tokens that have this much probability together.",
+        low=1e-6,
+        high=1,
+    )
 
     @property
     def is_greedy(self) -> bool:

@@ -12,8 +12,12 @@ _OF_OUR_SAMPLER = ("top_k", "dtype", "mesh", "kv_tokens", "step", "best")
 
 @dataclasses.dataclass(frozen=True)
 class EndpointOptions(Options):
-    endpoint: str | None = option(None, "An OpenAI-compatible server that runs `model`.")
-    endpoint_model: str | None = option(None, "Its name for the model, if it needs one.")
+    endpoint: str | None = option(
+        None, "An OpenAI-compatible server that samples from `model`, in place of this process."
+    )
+    endpoint_model: str | None = option(
+        None, "The name under which the `endpoint` serves the model, if it needs one."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -45,9 +45,15 @@ except Exception as error:
 
 @dataclasses.dataclass(frozen=True)
 class SandboxOptions(Options):
-    code_timeout: float = option(10.0, "Seconds that model-written code may run.", low=0.01)
-    code_memory_mib: int = option(1024, "The address space that it may use.", low=256)
-    unsafe_code: bool = option(False, "Run it without isolation, with your files and network.")
+    code_timeout: float = option(
+        10.0, "The seconds for which model-written code may run.", low=0.01
+    )
+    code_memory_mib: int = option(
+        1024, "The address space that model-written code may use.", low=256
+    )
+    unsafe_code: bool = option(
+        False, "Run model-written code without isolation, with your files and your network."
+    )
 
 
 class Sandbox:

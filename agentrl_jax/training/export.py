@@ -32,9 +32,11 @@ _CARD = "README.md"
 
 @dataclasses.dataclass(frozen=True)
 class ExportOptions(Options):
-    dtype: str = option("float32", "Of the weights.", choices=hardware.DTYPES)
-    adapter: bool = option(False, "Of a LoRA run: a PEFT adapter, and not merged weights.")
-    shard_mib: int = option(2048, "The size of a weight file, which bounds the memory.", low=1)
+    dtype: str = option("float32", "The type of the exported weights.", choices=hardware.DTYPES)
+    adapter: bool = option(False, "Write a LoRA run as a PEFT adapter, and not as merged weights.")
+    shard_mib: int = option(
+        2048, "The size of one weight file, which bounds the memory that is needed.", low=1
+    )
 
 
 def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any) -> dict[str, Any]:

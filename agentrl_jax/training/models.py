@@ -29,12 +29,20 @@ MODEL_HELP = "A hub name, a Hugging Face folder, or a run folder (its latest che
 
 @dataclasses.dataclass(frozen=True)
 class ModelOptions(Options):
-    model: str | None = option(None, MODEL_HELP)
+    model: str | None = option(
+        None,
+        "A name on the Hugging Face hub, a folder in its format, or a run folder, which stands "
+        "for its latest checkpoint.",
+    )
     dtype: str | None = option(
-        None, "Of matrix products. Unset: the hardware's fastest.", choices=hardware.DTYPES
+        None,
+        "The type of matrix products. If unset, it is the hardware's fastest.",
+        choices=hardware.DTYPES,
     )
     mesh: str | None = option(
-        None, "Such as data=2,fsdp=-1,tensor=4; -1 is the rest. Unset: data=-1."
+        None,
+        "How the devices are arranged, such as data=2,fsdp=-1,tensor=4. The size -1 takes the "
+        "remaining devices. If unset, it is data=-1.",
     )
 
     @property
@@ -44,8 +52,10 @@ class ModelOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointOptions(Options):
-    step: int | None = option(None, "Of a run: this saved step, and not the latest.", low=1)
-    best: str | None = option(None, "Of a run: the saved step with the best such score, as em.")
+    step: int | None = option(None, "Read this saved step of a run, and not its latest.", low=1)
+    best: str | None = option(
+        None, "Read the saved step of a run that has the best score of this name, such as em."
+    )
 
     def choose(self, model: str) -> int | None:
         """The step to read, if `model` is a run."""
@@ -66,9 +76,16 @@ class CheckpointOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class LoraOptions(Options):
-    lora_rank: int = option(0, "Train adapters of this rank. 0: all the weights.", low=0, high=1024)
+    lora_rank: int = option(
+        0,
+        "Train LoRA adapters of this rank. With 0, all the weights are trained.",
+        low=0,
+        high=1024,
+    )
     lora_alpha: float | None = option(
-        None, "Over the rank, their scale. Unset: twice it.", low=1e-6
+        None,
+        "The adapters are scaled by this over their rank. If unset, it is twice the rank.",
+        low=1e-6,
     )
 
     def __post_init__(self) -> None:

@@ -12,14 +12,22 @@ _SCORE_NAME = r"(eval_)?(by_benchmark\.|by_source\..+\.)?(em|f1|reward(_.+)?)"
 @dataclasses.dataclass(frozen=True)
 class RunOptions(Options):
     run_dir: str | None = option(
-        None, "A folder or gs:// path. If it holds a run, that run resumes."
+        None, "The run's folder or gs:// path. If it holds a run, that run resumes."
     )
-    steps: int = option(100, "Steps in total, so raising it continues a finished run.", low=1)
+    steps: int = option(
+        100, "The total number of steps, so raising it continues a finished run.", low=1
+    )
     seed: int = option(0, "Decides the order of the tasks, and what is sampled.", low=0)
-    save_every: int = option(50, "Steps between checkpoints. The last is always saved.", low=1)
+    save_every: int = option(
+        50, "The steps between checkpoints. The last step is always saved.", low=1
+    )
     keep_checkpoints: int = option(2, "How many of the newest checkpoints to keep.", low=1)
-    eval_every: int = option(0, "Steps between greedy evaluations. With 0 there are none.", low=0)
-    keep_best: str | None = option(None, "Also keep the step with the best such score, as em.")
+    eval_every: int = option(
+        0, "The steps between greedy evaluations. With 0 there are none.", low=0
+    )
+    keep_best: str | None = option(
+        None, "Also keep the checkpoint with the best score of this name, such as em."
+    )
     profile: bool = option(False, "Write a JAX trace of this launch's third step, or its last.")
 
     def __post_init__(self) -> None:
@@ -34,13 +42,17 @@ class RunOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class TrainOptions(Options):
-    method: str = option("at2po", "A name from `agentrl methods`, or package.module:name.")
-    prompts_per_step: int = option(64, "Trees that are grown per step.", low=1)
-    mini_batch_prompts: int = option(8, "Trees per update.", low=1)
-    token_budget: int | None = option(None, "Stop early, once this many were sampled.", low=1)
-    log_trees: int = option(2, "Trees per step to keep in the run folder.", low=0)
+    method: str = option(
+        "at2po", "A preset from `agentrl methods`, or your own as package.module:name."
+    )
+    prompts_per_step: int = option(64, "The tasks in each step. One tree is grown for each.", low=1)
+    mini_batch_prompts: int = option(8, "The trees in each update.", low=1)
+    token_budget: int | None = option(
+        None, "Stop early, once this many tokens have been sampled.", low=1
+    )
+    log_trees: int = option(2, "How many trees of each step to keep in the run folder.", low=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class SftOptions(Options):
-    prompts_per_step: int = option(8, "Examples per update.", low=1)
+    prompts_per_step: int = option(8, "The examples in each step, which is one update.", low=1)

@@ -26,8 +26,12 @@ Track = Callable[[Mapping[str, Any]], None]
 
 @dataclasses.dataclass(frozen=True)
 class TrackingOptions(Options):
-    tensorboard: bool = option(True, "Write events to tensorboard/ in the run folder.")
-    wandb: str | None = option(None, "Send the settings and metrics to this [ENTITY/]PROJECT.")
+    tensorboard: bool = option(
+        True, "Write TensorBoard's events to tensorboard/ in the run folder."
+    )
+    wandb: str | None = option(
+        None, "Send the settings and metrics to this [ENTITY/]PROJECT of Weights & Biases."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

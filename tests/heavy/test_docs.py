@@ -1,8 +1,10 @@
-"""Runs the quick start, then the `sh` and `python` blocks of the docs.
+"""Runs the quick start, then the notebook and the `sh` and `python` blocks of the docs.
 
-`bash` blocks need data or hardware, so only their flags are checked.
+The blocks of one language on one page run as one script. `bash` and `py` blocks need data or
+hardware, so only their flags and their syntax are checked.
 """
 
+import ast
 import importlib
 import json
 import os
@@ -12,22 +14,34 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
-CHECKOUT = Path(__file__).parents[2]
-PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
+import agentrl_jax
+from agentrl_jax.cli import process
+from tests.test_manual import CHECKOUT, PAGES
+
+NOTEBOOK = CHECKOUT / "docs/tutorial/notebook.ipynb"
 
 
 def blocks(language):
-    found = {
-        page: re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S) for page in PAGES
-    }
-    return [pytest.param("\n".join(code), id=page.name) for page, code in found.items() if code]
+    scripts = []
+    for page in PAGES:
+        found = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        if found:
+            scripts.append(pytest.param("\n".join(found), id=str(page.relative_to(CHECKOUT))))
+    return scripts
+
+
+def environment():
+    """The examples find this Python first, and share the command's compiled programs."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {"JAX_COMPILATION_CACHE_DIR": process.own_cache()} | os.environ | {"PATH": path}
 
 
 def run(folder, *command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "stdout": subprocess.PIPE}
+    options = {"cwd": folder, "env": environment(), "stdout": subprocess.PIPE}
     return subprocess.run(command, check=True, **options).stdout
 
 
@@ -58,6 +72,19 @@ def test_python_examples_run(code, workplace):
     run(workplace[0], sys.executable, "-c", code)
 
 
+def test_the_notebook_runs_and_draws_its_trees(workplace):
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs for cell in cells), "Commit it without its outputs."
+    folder = workplace[0] / "docs/tutorial"  # Jupyter starts a notebook in its own folder.
+    folder.mkdir(parents=True)
+    nbclient.NotebookClient(notebook).execute(cwd=str(folder), env=environment())
+
+    shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
+    drawn = [data["text/plain"] for data in shown if "text/html" in data]
+    assert [text.partition("(")[0] for text in drawn] == ["Batch", "Rollout"]
+
+
 @pytest.mark.parametrize("code", blocks("bash"))
 def test_other_examples_use_real_flags_and_targets(code, monkeypatch):
     monkeypatch.chdir(CHECKOUT)
@@ -69,11 +96,7 @@ def test_other_examples_use_real_flags_and_targets(code, monkeypatch):
         assert f"\n{target}:" in (CHECKOUT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        file = page.parent / target if target else page
-        assert file.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+@pytest.mark.parametrize("code", blocks("py"))
+def test_other_python_examples_use_public_names(code):
+    ast.parse(code)
+    assert set(re.findall(r"\barl\.(\w+)", code)) <= set(agentrl_jax.__all__)

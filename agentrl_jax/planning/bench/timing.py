@@ -43,18 +43,31 @@ _FROM_THE_STEP = (
 @dataclasses.dataclass(frozen=True)
 class BenchOptions(Options):
     workload: str = option("w1", "The fixed work to time.", choices=list(WORKLOADS))
-    steps: int = option(7, "Steps to run.", low=1)
-    discard: int = option(2, "First steps, left out of the medians.", low=0)
+    steps: int = option(7, "How many steps to run.", low=1)
+    discard: int = option(2, "How many first steps to leave out of the medians.", low=0)
     shape: str | None = option(
-        None, "Random weights in place of `model`. Unset: SmolLM2's.", choices=list(SHAPES)
+        None,
+        "Use random weights of this model's shape, in place of `model`. If both are unset, the "
+        "shape is SmolLM2's.",
+        choices=list(SHAPES),
     )
-    layers: int | None = option(None, "Cuts the random model to this depth.", low=1)
-    prompts_per_step: int | None = option(None, "In place of the workload's.", low=1)
-    chains: int | None = option(None, "In place of the workload's.", low=1, high=4096)
-    prompt_tokens: int | None = option(None, "In place of the workload's.", low=1)
-    turn_tokens: int | None = option(None, "In place of the workload's.", low=1)
+    layers: int | None = option(None, "Cut the random model to this many layers.", low=1)
+    prompts_per_step: int | None = option(
+        None, "The trees in each step, in place of the workload's number.", low=1
+    )
+    chains: int | None = option(
+        None, "The chains in each tree, in place of the workload's number.", low=1, high=4096
+    )
+    prompt_tokens: int | None = option(
+        None, "The length of a prompt, in place of the workload's.", low=1
+    )
+    turn_tokens: int | None = option(
+        None, "The tokens that a turn samples, in place of the workload's number.", low=1
+    )
     profile: bool = option(False, "Run one more step, and write its JAX trace under `run_dir`.")
-    run_dir: str = option("out/bench", "Only `profile` writes there.")
+    run_dir: str = option(
+        "out/bench", "The folder for the trace of `profile`. Nothing else is written there."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
