@@ -14,6 +14,6 @@ FLAGS = Flags("sft", *SFT_GROUPS, DeviceOptions, **SFT_DEFAULTS)
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     settings = connect_for_training(FLAGS.given(arguments))
-    unset = dict.fromkeys(("model", "env", "tasks", "run_dir", "steps"))
+    unset: dict[str, Any] = dict.fromkeys(("model", "env", "tasks", "run_dir", "steps"))
     with process.saving_on_sigterm():
         return supervise(**unset | settings)

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.base.options import Options, Values, build, names_of, option, require
+from agentrl_jax.base.options import (
+    Options,
+    Values,
+    build,
+    names_of,
+    option,
+    report_unread,
+    require,
+)
 from agentrl_jax.cli import process, report, sft, train
 from agentrl_jax.cli.devices import DeviceOptions
 from agentrl_jax.cli.flags import Flags
@@ -63,17 +71,20 @@ def read_plan(given: Values) -> Plan:
         if name in arms:
             raise UsageError(f"{file}: the name {name!r} is taken. Rename the file.")
         arms[name] = _read(train.FLAGS, file)
-    warm_start = _read(sft.FLAGS, values["warm_start"]) if values["warm_start"] else None
+        for flag in sorted(names_of(DeviceOptions) & arms[name].keys()):
+            raise UsageError(f"{file}: remove --{flag}, which the study sets.")
+    warm_start = None
+    if file := values["warm_start"]:
+        warm_start = _read(sft.FLAGS, file)
+        for flag in sorted(names_of(DeviceOptions) & warm_start.keys()):
+            report_unread(f"{file}: --{flag} is not read. Pass it to the study.")
+            del warm_start[flag]
     settings = without(given, names_of(StudyFiles, DeviceOptions) | {"run_dir"})
     return Plan(folder, arms, warm_start, settings)
 
 
 def _read(flags: Flags, file: str) -> Values:
     try:
-        settings = flags.given([f"--flagfile={file}"])
+        return flags.given([f"--flagfile={file}"])
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from error
-    for name in sorted(names_of(DeviceOptions)):
-        if name in settings:
-            raise UsageError(f"{file}: remove --{name}, which the study sets.")
-    return settings

@@ -14,6 +14,6 @@ FLAGS = Flags("train", *TRAIN_GROUPS, DeviceOptions)
 
 def run(arguments: Sequence[str]) -> dict[str, Any]:
     settings = connect_for_training(FLAGS.given(arguments))
-    unset = dict.fromkeys(("model", "env", "tasks", "method", "run_dir", "steps"))
+    unset: dict[str, Any] = dict.fromkeys(("model", "env", "tasks", "method", "run_dir", "steps"))
     with process.saving_on_sigterm():
         return train(**unset | settings)

@@ -283,7 +283,8 @@ class Learner:
 
     def _check_state(self, state: TrainState) -> None:
         expect("state", state, TrainState, "what Learner.init or the last update returned")
-        if jax.tree.structure(state) != jax.tree.structure(self._shapes):
+        structure: Any = jax.tree.structure(state)
+        if structure != jax.tree.structure(self._shapes):
             raise UsageError("`state` was made for another model, objective or optimiser.")
         if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state)):
             raise UsageError("`state` has been consumed. Use the state that replaced it.")

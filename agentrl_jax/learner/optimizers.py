@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -17,7 +17,7 @@ from agentrl_jax.base.options import Options, option
 from agentrl_jax.learner.state import VALUE_HEAD
 from agentrl_jax.models.decoder import Params
 
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 
 
 def _adafactor(learning_rate: Any, weight_decay: float, **settings: Any) -> Optimizer:
@@ -192,7 +192,7 @@ def _clipped(
         optimizer = optax.with_extra_args_support(function(extra_args.pop("learning_rate")))
         return optimizer.update(gradient, state, params, **extra_args)
 
-    optimizer: Any = optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    optimizer: Any = optax.GradientTransformationExtraArgs(init, update)
     if critic_rate is not None:
         parts = {"policy": optimizer, "critic": optax.adam(critic_rate)}
         optimizer = optax.partition(parts, _policy_or_critic)

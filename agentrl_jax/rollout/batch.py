@@ -135,8 +135,8 @@ class Batch:
         """
         rollouts = []
         for rollout, column in zip(self.rollouts, values, strict=True):
-            columns = {**getattr(rollout, level), name: column}
-            rollouts.append(dataclasses.replace(rollout, **{level: columns}))
+            change: Any = {level: {**getattr(rollout, level), name: column}}
+            rollouts.append(dataclasses.replace(rollout, **change))
         return self.with_rollouts(rollouts)
 
     def __repr__(self) -> str:

@@ -93,7 +93,8 @@ class RunFolder:
     def write_failure(self, reason: str) -> UsageError:
         kept = ""
         with contextlib.suppress(OSError):
-            if steps := self.saved_steps():
+            steps = self.saved_steps()
+            if steps:
                 kept = f" Fix that, and the run resumes after step {steps[-1]}."
         return UsageError(f"Cannot write to `run_dir={self.path}`: {reason}.{kept}")
 

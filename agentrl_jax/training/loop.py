@@ -36,7 +36,8 @@ class StepResult(NamedTuple):
 
 
 class Trainer(Protocol):
-    learner: Learner
+    @property
+    def learner(self) -> Learner: ...
 
     def step(self, state: TrainState, progress: Progress) -> StepResult:
         """Runs the step after `progress`. Unless it is `Preempted`, it consumes `state`."""

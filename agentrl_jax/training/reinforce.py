@@ -45,7 +45,7 @@ class Reinforce:
     learner: Learner
     tasks: Callable[[int], Task]
     options: TrainOptions
-    optimizer_args: Callable[[int], dict[str, float]]
+    optimizer_args: Callable[[int], dict[str, Any]]
     seed: int = 0
     frozen: Mapping[str, Frozen] = dataclasses.field(default_factory=dict)
     store: Store | None = None

@@ -76,7 +76,7 @@ class Supervise:
     examples: Examples
     batch_size: int
     response_limit: int
-    optimizer_args: Callable[[int], dict[str, float]]
+    optimizer_args: Callable[[int], dict[str, Any]]
 
     def step(self, state: TrainState, progress: Progress) -> StepResult:
         step, began = progress.step + 1, time.perf_counter()

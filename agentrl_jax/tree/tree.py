@@ -132,7 +132,7 @@ class Tree:
     def turns(self) -> Turns:
         """The tree as branching and credit functions see it."""
         fields: Any = {"parent": self.parent, "entropy": self.entropy, "reward": self.reward}
-        return Turns(**fields, **self.data, annotations=self.annotations)
+        return Turns(**fields | self.data, annotations=self.annotations)
 
     @property
     def sampled_counts(self) -> np.ndarray:

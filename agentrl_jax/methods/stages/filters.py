@@ -29,11 +29,11 @@ class Refill(Stage):
         def grow_varied(tasks: Sequence[Task] | None = None, **limits: int) -> Batch:
             if tasks is not None:  # Each of these must get its tree.
                 return grow(tasks, **limits)
-            batch = grow(**limits)
+            batch = grow(None, **limits)
             kept = [rollout for rollout in batch if _is_varied(rollout)]
             for _ in range(self.refills):
                 if len(kept) < len(batch):
-                    kept += [rollout for rollout in grow(**limits) if _is_varied(rollout)]
+                    kept += [rollout for rollout in grow(None, **limits) if _is_varied(rollout)]
             return batch.with_rollouts(kept[: len(batch)])
 
         return grow_varied
