@@ -9,6 +9,7 @@ import pytest
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs import Environment, Step
 from agentrl_jax.learner.learner import Learner
 from agentrl_jax.learner.optimizers import OptimizerOptions
 from agentrl_jax.methods.presets import PRESETS, method_of, preset
@@ -102,3 +103,23 @@ def test_overlong_prompts_are_counted_and_replaced():
     assert metrics["overlong_prompts"] == 3
     with pytest.raises(UsageError, match="`max_prompt_tokens`"):
         next(run(1, tasks=lambda i: Task("q" * 99, (), "")))
+
+
+class Wordy:
+    """Its first observation is too long for a prompt if the question is "long"."""
+
+    def reset(self, task, seed):
+        return "o" * 99 if task.question == "long" else "o"
+
+    def step(self, action):
+        return Step("", done=True)
+
+
+def test_a_task_whose_first_observation_is_overlong_is_replaced_too():
+    def tasks(position):
+        return Task("long" if position in (1, 2, 4) else "q")
+
+    env = Environment(world=Wordy, system_prompt="")
+    ((_, metrics),) = run(1, env, tasks=tasks, rounds=0)
+    # All rewards are equal, so each of the step's four trees is counted as skipped.
+    assert (metrics["overlong_prompts"], metrics["skipped_trees"]) == (3, 4)

@@ -114,7 +114,7 @@ class Reinforce:
 
 
 class _Waves:
-    """All growing within one step. Each call of `grow` is a wave, with random numbers of its own.
+    """All growing within one step. Each wave of it has random numbers of its own.
 
     Attributes:
       position: in the stream, after the tasks drawn so far.
@@ -128,8 +128,17 @@ class _Waves:
         self._counts = collections.Counter[str]()
 
     def grow(self, tasks: Sequence[Task] | None = None, **limits: int) -> Batch:
-        if tasks is None:
-            tasks = self._next_tasks()
+        if tasks is not None:
+            return self._wave(tasks, limits)
+        size = self._trainer.options.prompts_per_step
+        batch = self._wave(self._next_tasks(size), limits)
+        # Only a reset shows whether a world's first observation makes the prompt too long.
+        while len(batch) < size:
+            more = self._wave(self._next_tasks(size - len(batch)), limits)
+            batch = batch.with_rollouts([*batch, *more])
+        return batch
+
+    def _wave(self, tasks: Sequence[Task], limits: Mapping[str, int]) -> Batch:
         key = step_key(self._trainer.seed, self._step + (self._waves << 32))
         sampler, version = self._trainer.sampler, self._step - 1
         batch = sampler.grow(self._weights, tasks, key, version=version, **limits)
@@ -143,8 +152,8 @@ class _Waves:
         dropped = len(self._rollouts) - kept
         return rollout_metrics(self._rollouts, self._counts) | {"dropped_trees": dropped}
 
-    def _next_tasks(self) -> list[Task]:
-        sampler, size = self._trainer.sampler, self._trainer.options.prompts_per_step
+    def _next_tasks(self, size: int) -> list[Task]:
+        sampler = self._trainer.sampler
 
         def task_if_it_fits(position: int) -> Task | None:
             task = self._trainer.tasks(position)
