@@ -1,5 +1,6 @@
 """The building blocks that have no vectors, on cases worked by hand."""
 
+import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -7,6 +8,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from agentrl_jax import estimators, testing
@@ -14,8 +16,10 @@ from agentrl_jax.agents.demonstrations import begin
 from agentrl_jax.cli import train
 from agentrl_jax.envs.builtin.lookup import lookup
 from agentrl_jax.estimators import expansion, groups, signal_credit, turn_credit
+from agentrl_jax.learner.learner import Learner
 from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.learner.state import TrainState
+from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.methods.presets import PRESETS, method_of, preset, with_preset
 from agentrl_jax.methods.stages import probes, schedules, signals
 from agentrl_jax.methods.stages.stage import Context
@@ -323,3 +327,38 @@ def test_the_placeholder_keeps_the_observations_frame_and_length():
     node.add_given(rules.dialogue.protocol.results(["y" * 25], closed=True))
     blind = toys.text(probes._blinded(node, rules))
     assert blind == toys.text(node.tokens).replace("y" * 25, "No information found.....")
+
+
+@dataclasses.dataclass
+class ConstantCredit:
+    """Like any dataclass that is not frozen, it has no hash."""
+
+    advantage: float
+
+    def __call__(self, turns):
+        zeros = 0 * turns.reward
+        return estimators.Credit(zeros, zeros + self.advantage, zeros)
+
+
+@dataclasses.dataclass
+class ScaledLoss:
+    scale: float
+
+    def __call__(self, logprobs, old, advantages, turn_ids, weights):
+        return estimators.ppo_loss(logprobs, old, self.scale * advantages, turn_ids, weights)
+
+
+CREDIT, LOSS = ConstantCredit(2.0), ScaledLoss(3.0)
+
+
+@pytest.mark.parametrize(
+    ("credit", "loss"), [(CREDIT, LOSS), (f"{__name__}:CREDIT", f"{__name__}:LOSS")]
+)
+def test_a_credit_and_a_loss_may_be_objects_without_a_hash(credit, loss):
+    method = preset("at2po", credit=credit, loss=loss)
+    batch = batch_of([toys.random_tree(np.random.default_rng(0))], 96)
+    assert give_credit(batch, CREDIT).metrics["advantage_size"] == 2
+    learner = Learner(toys.model(), method.objective, optax.sgd(0.0), micro_batch_tokens=256)
+    (minibatch,) = learner.pack(give_credit(batch, method.credit), trees=1)
+    _, metrics = learner.update(learner.init(), minibatch, on_policy=True)
+    close(metrics["loss"], -2 * 3)

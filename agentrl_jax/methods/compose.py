@@ -15,6 +15,7 @@ from agentrl_jax.learner.objective import Objective
 from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, LOSSES, Block
 from agentrl_jax.methods.conflicts import refuse_conflicts
 from agentrl_jax.methods.credit import CreditRule
+from agentrl_jax.methods.hashing import hashable
 from agentrl_jax.methods.method import Method
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.stages import filters, replay, schedules, shaping, signals
@@ -187,4 +188,4 @@ def _function(
         signature.bind(*inputs, **keywords, **dict.fromkeys(offered) | arguments)
     except TypeError as error:
         raise UsageError(f"`{kind}={name}` with its `{kind}_args`: {error}.") from None
-    return functools.partial(function, **arguments) if arguments else function
+    return functools.partial(function, **arguments) if arguments else hashable(function)

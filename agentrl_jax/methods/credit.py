@@ -12,6 +12,7 @@ import numpy as np
 from agentrl_jax.base.arguments import expect
 from agentrl_jax.base.errors import Halt, UsageError, blamed
 from agentrl_jax.estimators import Credit, Turns, signal_credit
+from agentrl_jax.methods.hashing import hashable
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout
 from agentrl_jax.tree.tree import stack_turns
@@ -68,7 +69,7 @@ def give_credit(batch: Batch, credit_fn: Callable[[Turns], Credit]) -> Batch:
         raise UsageError("`credit_fn` must be a function, such as method.credit.")
     if not batch.rollouts:
         return batch.with_metrics(advantage_size=float("nan"))
-    rule = credit_fn if isinstance(credit_fn, CreditRule) else CreditRule(credit_fn)
+    rule = credit_fn if isinstance(credit_fn, CreditRule) else CreditRule(hashable(credit_fn))
     if rule.reads_signal and SIGNAL not in batch[0].per_turn:
         raise UsageError(
             "`credit_fn` reads a scoring pass, which is one of its method's stages, and this batch "

@@ -10,6 +10,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import load
 from agentrl_jax.base.options import Values, build, defaults_of, refuse_unknown, report_unread
 from agentrl_jax.methods.compose import compose, unread_settings
+from agentrl_jax.methods.hashing import hashable
 from agentrl_jax.methods.method import Method
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.table import PRESETS
@@ -81,7 +82,10 @@ def preset_settings(name: str) -> Values:
 
 def method_of(values: Values, given: Collection[str] = ()) -> Method:
     """The method of settings that include their preset's. Those `given` must all be read."""
-    options = build(MethodOptions, values)
+    functions = {
+        name: hashable(values[name]) for name in _SETTINGS_OF if callable(values.get(name))
+    }
+    options = build(MethodOptions, values | functions)
     for_sampler = {name: values[name] for name in _OF_THE_SAMPLER if name in values}
     build(Limits, for_sampler)
     build(Sampling, for_sampler)
