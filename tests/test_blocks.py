@@ -25,6 +25,7 @@ from agentrl_jax.methods.stages import probes, schedules, signals
 from agentrl_jax.methods.stages.stage import Context
 from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.sampling import Sampling, top_entropy
+from agentrl_jax.training import settings
 from agentrl_jax.training.supervise import batch_of
 from agentrl_jax.tree.rows import trained_turns
 from agentrl_jax.tree.tree import Node, Tree
@@ -362,3 +363,12 @@ def test_a_credit_and_a_loss_may_be_objects_without_a_hash(credit, loss):
     (minibatch,) = learner.pack(give_credit(batch, method.credit), trees=1)
     _, metrics = learner.update(learner.init(), minibatch, on_policy=True)
     close(metrics["loss"], -2 * 3)
+
+
+SPELT_LOOSELY = {"turn_caps": 3, "divide_by_std": 0, "chains": np.int64(4), "corpus": Path("/wiki")}
+
+
+def test_a_users_preset_is_read_as_its_flags_would_be():
+    values = settings.with_preset({"method": f"{__name__}:SPELT_LOOSELY"})
+    read = [repr(values[name]) for name in SPELT_LOOSELY]
+    assert read == ["'3'", "False", "4", "'/wiki'"]

@@ -1,6 +1,7 @@
 """A run's settings: those that are given, those that it recorded, its preset's and the defaults."""
 
 import dataclasses
+import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -116,14 +117,16 @@ def refuse_changes(run: RunFolder, recorded: Mapping[str, Any], given: Mapping[s
 
 
 def with_preset(given: Values) -> Values:
-    """Adds the settings of their method's preset. Those of a user's may be spelt as text."""
+    """Adds the settings of their method's preset. Those of a user's are read as flags are."""
     if is_lost(given.get("method")):
         return given
     values, fields = presets.with_preset(given), fields_of(*TRAIN_GROUPS)
     from_preset = {name: value for name, value in values.items() if name not in given}
     refuse_unknown(from_preset, fields, f"The preset {given.get('method')}")
     for name, value in from_preset.items():
-        if isinstance(value, str) or kind_of(fields[name]) is float:
+        if kind_of(fields[name]) is bool and value in (0, 1, "0", "1"):
+            values[name] = bool(int(value))
+        elif isinstance(value, str | numbers.Real | os.PathLike):
             values |= flag_file.read(flag_file.as_argument(name, value), fields)
     return values
 
