@@ -143,6 +143,9 @@ def test_the_corridor_compares_each_depth_with_its_own_past():
     assert corridor([], max_turns=1) == (0, [[3, 1]])
     assert corridor([[2, 2]], max_turns=1) == (1, [[5, 3]])
     assert corridor([[2, 2]], max_turns=2)[0] == 0
+    # The first turn is in the second half of the step's cap of 1, though not of `max_turns`.
+    _, stage = preset("epo", turn_caps="1,6").stages
+    assert corridor([[2, 2]], max_turns=6)[0] == 1
 
 
 def picks(function, own, keys=1, **options):

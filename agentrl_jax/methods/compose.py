@@ -94,8 +94,9 @@ def _growth(options: MethodOptions) -> Growth:
 def _stages(options: MethodOptions) -> tuple[Stage, ...]:
     """In the order in which they are applied."""
     stages: list[Stage] = []
-    if options.turn_caps:
-        stages.append(schedules.TurnCaps(options.turn_caps, options.cap_steps))
+    caps = schedules.TurnCaps(options.turn_caps, options.cap_steps) if options.turn_caps else None
+    if caps:
+        stages.append(caps)
     if options.steps_per_turn:
         stages.append(schedules.GrowingHorizon(options.steps_per_turn))
     if options.refills is not None:
@@ -123,6 +124,7 @@ def _stages(options: MethodOptions) -> tuple[Stage, ...]:
             corridor_high=options.corridor_high,
             corridor_steps=options.corridor_steps,
             entropy_weight=options.entropy_weight,
+            caps=caps,
         )
         stages.append(corridor)
     if options.last_turn_first:

@@ -32,8 +32,10 @@ class TurnCaps(Stage):
             raise UsageError(f"`turn_caps` passes `max_turns={situation.limits.max_turns}`.")
 
     def around_growing(self, grow: Grow, state: Any, context: Context) -> Grow:
-        cap = groups.turn_cap(self._caps, self.cap_steps, context.step)
-        return functools.partial(grow, max_turns=cap)
+        return functools.partial(grow, max_turns=self.at_step(context.step))
+
+    def at_step(self, step: int) -> int:
+        return groups.turn_cap(self._caps, self.cap_steps, step)
 
     @property
     def _caps(self) -> list[int]:
@@ -56,6 +58,9 @@ class Corridor(Stage):
 
     As published, the penalty has no gradient, and it is 0 unless some turn is in the second half of
     the limit. The state has, per depth, the sum of the past steps' mean entropies and their number.
+
+    Attributes:
+      caps: if set, they give each step's limit, in place of `max_turns`.
     """
 
     corridor_penalty: float
@@ -63,6 +68,7 @@ class Corridor(Stage):
     corridor_high: float
     corridor_steps: int
     entropy_weight: float
+    caps: TurnCaps | None = None
 
     def init(self) -> Any:
         return []
@@ -82,7 +88,8 @@ class Corridor(Stage):
                 outside += int(groups.outside_corridor(values, usual, *bounds).sum())
             history[depth] = [total + float(values.mean()), steps + 1]
         share = 0.0
-        if deepest >= context.rules.limits.max_turns // 2:
+        limit = self.caps.at_step(context.step) if self.caps else context.rules.limits.max_turns
+        if deepest >= limit // 2:
             share = outside / sum(len(values) for values in by_depth.values())
         return batch.with_metrics(outside_corridor=share), history
 
