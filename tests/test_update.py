@@ -317,3 +317,19 @@ def test_no_program_holds_all_logits_or_all_attention_scores():
     prefill = functools.partial(programs.prefill, config=config, dtype="float32", chip=chip)
     cache = paged_attention.empty_cache(config, 8, "float32", chip)
     assert largest_array(prefill, weights, cache, slots) == config.vocab_size * config.hidden_size
+
+
+def test_a_loss_may_divide_by_the_clip_scale():
+    def credit(turns):
+        twos = jnp.full_like(turns.reward, 2)
+        return dataclasses.replace(estimators.tree_credit(turns), clip_scale=twos)
+
+    def loss(logprobs, old, advantages, turn_ids, weights, clip_scale):
+        output = estimators.ppo_loss(logprobs, old, advantages, turn_ids, weights)
+        return output._replace(loss=jnp.sum(weights / clip_scale))
+
+    objective = method_of({"loss": loss}).objective
+    learner = Learner(toys.model(), objective, optax.sgd(0.0), micro_batch_tokens=512)
+    (minibatch,) = learner.pack(examples(0, credit), trees=3)
+    _, metrics = learner.update(learner.init(), minibatch, on_policy=True)
+    assert metrics["loss"] == pytest.approx(1 / 2)  # The weights add up to 1.

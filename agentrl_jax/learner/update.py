@@ -125,7 +125,10 @@ def _as_rows(micro: MicroBatch, outputs: Outputs, aggregation: str) -> dict[str,
         rows[ADVANTAGE] += jnp.where(trained, micro.per_row[ADVANTAGE][:, None], 0)
     if "advantage_scale" in rows:
         rows[ADVANTAGE] *= rows["advantage_scale"]
-    rows.setdefault("clip_scale", jnp.ones(()))
+    if "clip_scale" in rows:  # A loss may divide by it, or take its logarithm.
+        rows["clip_scale"] = jnp.where(trained, rows["clip_scale"], 1)
+    else:
+        rows["clip_scale"] = jnp.ones(())
     return rows
 
 
