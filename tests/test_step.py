@@ -1,5 +1,6 @@
 """Whole steps of reinforcement learning."""
 
+import dataclasses
 import itertools
 
 import chex
@@ -13,11 +14,13 @@ from agentrl_jax.envs import Environment, Step
 from agentrl_jax.learner.learner import Learner
 from agentrl_jax.learner.optimizers import OptimizerOptions
 from agentrl_jax.methods.presets import PRESETS, method_of, preset
+from agentrl_jax.methods.stages.stage import Stage
 from agentrl_jax.parallel import hardware
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.training.checkpoints import Progress
 from agentrl_jax.training.options import TrainOptions
 from agentrl_jax.training.reinforce import Reinforce
+from agentrl_jax.training.train import train
 from tests import toys
 from tests.pmap_replicas import PmapReplicas
 from tests.toys import toy_env
@@ -123,3 +126,38 @@ def test_a_task_whose_first_observation_is_overlong_is_replaced_too():
     ((_, metrics),) = run(1, env, tasks=tasks, rounds=0)
     # All rewards are equal, so each of the step's four trees is counted as skipped.
     assert (metrics["overlong_prompts"], metrics["skipped_trees"]) == (3, 4)
+
+
+@dataclasses.dataclass
+class Becomes(Stage):
+    """Reports the state that it was given, and returns `later`."""
+
+    later: object
+
+    def init(self):
+        return "new"
+
+    def apply(self, batch, state, context):
+        return batch.with_metrics(state=repr(state)), self.later
+
+
+def train_toy(folder, run_dir, method, steps, **settings):
+    settings |= {"mesh": "data=1", "dtype": "float32", "max_turns": 3, "max_prompt_tokens": 64}
+    settings |= {"prompts_per_step": 4, "decode_slots": 16, "micro_batch_tokens": 256}
+    tasks = [toys.task(i) for i in range(8)]
+    return train(folder, toy_env(), tasks, method, run_dir=run_dir, steps=steps, **settings)
+
+
+@pytest.mark.parametrize(("later", "seen"), [(None, "None"), ({1: (2,)}, "{'1': [2]}")])
+def test_a_stage_gets_the_same_state_whether_or_not_the_run_resumed(
+    later, seen, toy_folder, tmp_path
+):
+    method = dataclasses.replace(preset("at2po", **SMALL), stages=[Becomes(later)])
+    assert train_toy(toy_folder, tmp_path, method, 2)["state"] == seen
+    assert train_toy(toy_folder, tmp_path, method, 3)["state"] == seen
+
+
+def test_a_state_that_cannot_be_saved_is_refused_in_the_step_that_made_it(toy_folder, tmp_path):
+    method = dataclasses.replace(preset("at2po", **SMALL), stages=[Becomes(np.float32(1))])
+    with pytest.raises(UsageError, match="state of the stage becomes must be JSON"):
+        train_toy(toy_folder, tmp_path, method, 2)

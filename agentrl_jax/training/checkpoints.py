@@ -66,6 +66,7 @@ class Checkpoints:
             "position": progress.position,
             "due": progress.due,
             "stages": list(stages),
+            "stateless_stages": [name for name in progress.stages if name not in stages],
             "optimizer": _layout(optimizer),
             "checksums": {name: _checksum(part) for name, part in state._asdict().items()},
             "lora": self._lora,
@@ -121,6 +122,7 @@ def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Pr
         else:
             optimizer = _read_optimizer(folder, like.optimizer, record)
             stages = {name: _read_stage(folder, name) for name in record["stages"]}
+            stages |= dict.fromkeys(record.get("stateless_stages", ()))
         params = _read(folder / "params", like.params, sums["params"])
         reference = like.reference and _read(run.reference, like.reference, sums["reference"])
         progress = Progress(record["step"], record["position"], stages, record["due"])

@@ -18,7 +18,7 @@ from agentrl_jax.learner.metrics import Metrics
 from agentrl_jax.learner.state import TrainState
 from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.methods.method import Method
-from agentrl_jax.methods.stages.stage import Context, Frozen, Grow, Update
+from agentrl_jax.methods.stages.stage import Context, Frozen, Grow, Update, as_saved
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.rollout.batch import Batch, Rollout
 from agentrl_jax.rollout.engine import step_key
@@ -67,7 +67,8 @@ class Reinforce:
         grown = time.perf_counter()
         for stage in stages:
             with activity(f"applying the stage {stage.name}"):
-                batch, states[stage.name] = stage.apply(batch, states[stage.name], context)
+                batch, stage_state = stage.apply(batch, states[stage.name], context)
+            states[stage.name] = as_saved(stage, stage_state)
         batch = give_credit(batch, self.method.credit)
         state, updated = update(state, batch)
 
@@ -79,7 +80,7 @@ class Reinforce:
     def observe(self, progress: Progress, scores: Mapping[str, Any]) -> Progress:
         states = self._stage_states(progress)
         for stage in self.method.stages:
-            states[stage.name] = stage.observe(states[stage.name], scores)
+            states[stage.name] = as_saved(stage, stage.observe(states[stage.name], scores))
         return progress._replace(stages=states)
 
     def _update(self, step: int, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:

@@ -1,9 +1,7 @@
 """Reinforcement learning, from the settings to the last checkpoint."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from agentrl_jax.agents.limits import Limits
@@ -17,7 +15,7 @@ from agentrl_jax.methods.credit import CreditRule
 from agentrl_jax.methods.method import Method
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.presets import method_of
-from agentrl_jax.methods.stages.stage import Frozen, Situation, Stage, lacking
+from agentrl_jax.methods.stages.stage import Frozen, Situation, Stage, as_saved, lacking
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout.capacity import weight_bytes
 from agentrl_jax.rollout.options import EngineOptions
@@ -157,22 +155,14 @@ def _check_needs(method: Method, situation: Situation) -> None:
     needs_scores = isinstance(method.credit, CreditRule) and method.credit.needs_scores
     if needs_scores and not (env.annotate or env.world):
         raise lacking("an environment that scores turns")
-    states: dict[str, Any] = {}
+    names = set()
     for stage in method.stages:
         expect("stages", stage, Stage, "instances of subclasses of Stage")
-        if stage.name in states:
+        if stage.name in names:
             raise UsageError(f"Two `stages` are called {stage.name!r}. Give one another `name`.")
-        states[stage.name] = stage.init()
+        names.add(stage.name)
+        as_saved(stage, stage.init())
         stage.check(situation)
-    _check_json(states)
-
-
-def _check_json(states: Mapping[str, Any]) -> None:
-    for name, state in states.items():
-        try:
-            json.dumps(state)
-        except TypeError as error:
-            raise UsageError(f"The state of the stage {name} must be JSON: {error}.") from None
 
 
 def _frozen_model(name: str, source: Any, policy: Model) -> Model:

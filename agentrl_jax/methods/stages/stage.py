@@ -1,6 +1,7 @@
 """What a stage is, and what it is given."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -124,3 +125,11 @@ class Stage:
 
 def lacking(need: str) -> UsageError:
     return UsageError(f"This method needs {need}.")
+
+
+def as_saved(stage: Stage, state: Any) -> Any:
+    """The state as a checkpoint gives it back, with lists for tuples and text for keys."""
+    try:
+        return json.loads(json.dumps(state))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The state of the stage {stage.name} must be JSON: {error}.") from None
