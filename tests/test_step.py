@@ -6,6 +6,7 @@ import itertools
 import chex
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from agentrl_jax.base.errors import UsageError
@@ -161,3 +162,12 @@ def test_a_state_that_cannot_be_saved_is_refused_in_the_step_that_made_it(toy_fo
     method = dataclasses.replace(preset("at2po", **SMALL), stages=[Becomes(np.float32(1))])
     with pytest.raises(UsageError, match="state of the stage becomes must be JSON"):
         train_toy(toy_folder, tmp_path, method, 2)
+
+
+def test_a_replaced_part_keeps_the_presets_rate_for_the_critic(toy_folder, tmp_path):
+    method = preset("turn_ppo", chains=3, critic_learning_rate=0.25)
+    train_toy(toy_folder, tmp_path, dataclasses.replace(method, stages=method.stages), 1)
+    with ocp.StandardCheckpointer() as checkpointer:
+        params = checkpointer.restore(tmp_path / "checkpoints/1/params")
+    # Adam's first step moves a weight by the rate.
+    assert abs(params["value_head"][-1]) == pytest.approx(0.25, rel=1e-3)

@@ -119,9 +119,14 @@ class EntropyBonus:
 
 @dataclasses.dataclass(frozen=True)
 class CriticError:
-    """`weight` times the mean squared error of the value head, before each turn."""
+    """`weight` times the mean squared error of the value head, before each turn.
+
+    Attributes:
+      learning_rate: if set, `train` gives it to the value head.
+    """
 
     weight: float
+    learning_rate: float | None = dataclasses.field(default=None, compare=False)
     columns = ("values", "value_target", "value_weight")
 
     def __call__(self, rows: Rows) -> TermValue:

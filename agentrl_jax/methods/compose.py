@@ -149,7 +149,7 @@ def _objective(options: MethodOptions, stages: tuple[Stage, ...]) -> Objective:
     if options.kl_weight:
         parts.append(terms.KlPenalty(options.kl_weight))
     if options.scoring_pass == "critic":
-        parts.append(terms.CriticError(options.value_weight))
+        parts.append(terms.CriticError(options.value_weight, options.critic_learning_rate))
     is_only_our_surrogate = options.loss in LOSSES and len(parts) == 1
     return Objective(
         terms=tuple(parts),

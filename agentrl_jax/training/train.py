@@ -10,6 +10,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Values, build, names_of, report_unread
 from agentrl_jax.base.progress import shown_by_default
 from agentrl_jax.envs.environment import refuse_side_effects
+from agentrl_jax.learner.objective import CriticError
 from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.methods.credit import CreditRule
 from agentrl_jax.methods.method import Method
@@ -98,7 +99,11 @@ def _method_settings(method: Any, options: Values) -> Values:
         return dict(method.settings)
     for name in sorted(_OF_THE_METHOD & options.keys()):
         report_unread(f"`method` has a replaced part, so `{name}` is not read. Pass it to preset.")
-    return {"method": IN_PYTHON, **method.growth.defaults}
+    settings = {"method": IN_PYTHON, **method.growth.defaults}
+    for term in method.objective.terms:
+        if isinstance(term, CriticError) and term.learning_rate is not None:
+            settings["critic_learning_rate"] = term.learning_rate
+    return settings
 
 
 def _assemble(launch: Launch, method: Method) -> Reinforce:
