@@ -149,7 +149,7 @@ class OptimizerOptions(Options):
                 made = function(self.learning_rate)
         except UsageError as error:
             raise UsageError(f"{error} Check it, and `optimizer_args`.") from error
-        if not isinstance(made, Optimizer):
+        if not isinstance(made, optax.GradientTransformation):
             raise UsageError(f"`optimizer={self.optimizer}` gave {made!r:.60}, not an optimiser.")
         return _clipped(function, self.max_grad_norm, critic_learning_rate)
 
