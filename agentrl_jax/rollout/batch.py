@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from agentrl_jax.base.arguments import expect, wrong_type
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
@@ -17,6 +19,7 @@ from agentrl_jax.tree.tree import Decode, Tree
 
 Columns = Mapping[str, np.ndarray]
 ADVANTAGE = "advantage"  # A token's is the sum of the columns of this name on all three levels.
+_LEVELS = ("per_token", "per_turn", "per_row")
 _TREES_DRAWN = 8
 
 
@@ -115,15 +118,23 @@ class Batch:
         return [rollout.tree for rollout in self.rollouts]
 
     def with_rollouts(self, rollouts: Iterable[Rollout]) -> "Batch":
-        return dataclasses.replace(self, rollouts=tuple(rollouts))
+        """The batch with these rollouts in place of its own, such as some of them."""
+        rollouts = tuple(rollouts)
+        for rollout in rollouts:
+            expect("rollouts", rollout, Rollout, "items of a batch, such as batch[0]")
+        return dataclasses.replace(self, rollouts=rollouts)
 
     def with_trees(self, trees: Sequence[Tree]) -> "Batch":
         """The batch with one new tree for each rollout. Columns stay as they are."""
-        pairs = zip(self.rollouts, trees, strict=True)
+        pairs = self._paired_with(trees, "trees")
+        for _, tree in pairs:
+            expect("trees", tree, Tree, "trees, such as those of batch.trees")
         return self.with_rollouts(dataclasses.replace(old, tree=tree) for old, tree in pairs)
 
     def with_metrics(self, **metrics: float) -> "Batch":
-        return dataclasses.replace(self, metrics=self.metrics | metrics)
+        """The batch with these metrics added or replaced. Each is one number."""
+        plain = {name: _as_number(value, name) for name, value in metrics.items()}
+        return dataclasses.replace(self, metrics=self.metrics | plain)
 
     def with_column(self, level: str, name: str, values: Sequence[np.ndarray]) -> "Batch":
         """The batch with a column added or replaced.
@@ -133,11 +144,29 @@ class Batch:
           name: the column's.
           values: one array for each rollout, with the shape that `Rollout` gives for the level.
         """
+        if level not in _LEVELS:
+            raise wrong_type("level", f"one of {', '.join(_LEVELS)}", level)
         rollouts = []
-        for rollout, column in zip(self.rollouts, values, strict=True):
+        for i, (rollout, column) in enumerate(self._paired_with(values, "values")):
+            tree = rollout.tree
+            wanted = np.shape(tree.tokens if level == "per_token" else tree.parent)
+            if np.shape(column) != wanted:
+                raise UsageError(
+                    f"`values` has the shape {np.shape(column)} for rollout {i}, "
+                    f"whose {level} columns have the shape {wanted}."
+                )
             change: Any = {level: {**getattr(rollout, level), name: column}}
             rollouts.append(dataclasses.replace(rollout, **change))
         return self.with_rollouts(rollouts)
+
+    def _paired_with(self, items: Iterable[Any], argument: str) -> list[tuple[Rollout, Any]]:
+        items = list(items)
+        if len(items) != len(self):
+            raise UsageError(
+                f"`{argument}` needs one item for each of the {len(self)} rollouts, "
+                f"and has {len(items)}."
+            )
+        return list(zip(self.rollouts, items, strict=True))
 
     def __repr__(self) -> str:
         paths = sum(len(tree.leaves) for tree in self.trees)
@@ -154,3 +183,10 @@ class Batch:
         if len(self) > _TREES_DRAWN:
             parts.append(f"<p>{len(self) - _TREES_DRAWN} more. Index the batch to see one.</p>")
         return "".join(parts)
+
+
+def _as_number(value: Any, name: str) -> Any:
+    """Metrics are logged as JSON, which cannot hold the scalars of NumPy and JAX."""
+    if np.ndim(value):
+        raise wrong_type(name, "one number", value)
+    return value.item() if hasattr(value, "item") else value
