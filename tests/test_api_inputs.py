@@ -165,6 +165,8 @@ def test_inspecting_a_file_loads_no_jax():
         (lambda: make_env("qa", chat_template_args={}), "`chat_template_args` to Sampler"),
         (lambda: make_env(tools=[3]), "`tools` must be"),
         (lambda: make_env(reward=shout), "`reward=shout` must take (task, episode)"),
+        (lambda: Environment(reward=shout), "`reward=shout` must take (task, episode)"),
+        (lambda: Environment(hint=lambda: ""), "`hint=<lambda>` must take (task)"),
         (lambda: load_tasks(ROWS[0]), "`source` must be"),
         (lambda: load_tasks([]), "`source` holds no tasks"),
         (lambda: load_tasks([ROWS[0], "de.json"]), "a list of dict and str"),

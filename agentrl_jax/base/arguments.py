@@ -1,5 +1,6 @@
 """Checks of what Python callers pass where the command line has only text."""
 
+import inspect
 import operator
 import os
 from typing import Any
@@ -15,6 +16,17 @@ def expect(setting: str, value: Any, kind: Any, wanted: str) -> None:
     """Raises unless `value` is an instance of `kind`, which `wanted` describes."""
     if not isinstance(value, kind):
         raise wrong_type(setting, wanted, value)
+
+
+def expect_function(setting: str, function: Any, parameters: tuple[str, ...]) -> None:
+    """Raises unless `function` can be called with one positional argument for each parameter."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+    except TypeError as error:
+        shown, wanted = getattr(function, "__name__", function), ", ".join(parameters)
+        raise UsageError(f"`{setting}={shown}` must take ({wanted}): {error}.") from None
+    except ValueError:
+        pass  # Some built-in functions have no signature.
 
 
 def is_path(value: Any) -> bool:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from agentrl_jax.base.arguments import expect_function
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
@@ -16,17 +17,18 @@ from agentrl_jax.tools.tool import Tool, as_tool
 
 # Each protocol, and the answer format that goes with it.
 PROTOCOLS = {"tags": "paper", "search_r1": "answer_tag", "json": "boxed"}
-_FUNCTIONS = (
-    "reward",
-    "same_answer",
-    "world",
-    "context",
-    "generate",
-    "demonstrate",
-    "annotate",
-    "hint",
-    "feedback",
-)
+# Each of an environment's functions, and what it is called with.
+_FUNCTIONS = {
+    "reward": ("task", "episode"),
+    "same_answer": ("answer", "gold"),
+    "world": (),
+    "context": ("task", "episode"),
+    "generate": ("name",),
+    "demonstrate": ("task", "rng"),
+    "annotate": ("task", "episode"),
+    "hint": ("task",),
+    "feedback": ("task", "episode"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +93,13 @@ class Environment:
         _check_choice("protocol", self.protocol, list(PROTOCOLS))
         _check_choice("answer_format", self.answer_format, [*ANSWER_FORMATS, None])
         _check_choice("fork", self.fork, list(FORKS))
-        for name in _FUNCTIONS:
+        for name, parameters in _FUNCTIONS.items():
             function = getattr(self, name)
-            if function is not None and not callable(function):
+            if function is None:
+                continue
+            if not callable(function):
                 raise UsageError(f"An environment's {name} must be callable, not {function!r:.80}.")
+            expect_function(name, function, parameters)
         if not isinstance(self.tools, list | tuple):
             raise UsageError("An environment's tools must be a list.")
         names = [tool.schema.name for tool in self._tools]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentrl_jax.base.arguments import paths_text, wrong_type
+from agentrl_jax.base.arguments import expect_function, paths_text, wrong_type
 from agentrl_jax.base.errors import UsageError, blamed
 from agentrl_jax.base.imports import json_object, load
 from agentrl_jax.base.options import (
@@ -226,11 +226,7 @@ class Environments:
         if reference == "judge":
             return _judge(self._values)
         reward = load(reference, "reward")
-        try:
-            inspect.signature(reward).bind("task", "episode")
-        except TypeError as error:
-            shown = getattr(reference, "__name__", reference)
-            raise UsageError(f"`reward={shown}` must take (task, episode): {error}.") from None
+        expect_function("reward", reward, ("task", "episode"))
         return reward
 
 
