@@ -20,6 +20,7 @@ Values = dict[str, Any]  # Settings by name.
 Group = TypeVar("Group", bound="Options")
 _log = logging.getLogger(__name__)
 _unread_only_warns = contextvars.ContextVar("unread_only_warns", default=False)
+_TYPO_LIKENESS = 0.8  # Any lower, and other settings pass for misspellings.
 _KINDS: dict[type, tuple[type, str]] = {
     bool: (bool, "True or False"),
     int: (numbers.Integral, "a whole number"),
@@ -103,7 +104,7 @@ def refuse_unknown(given: Collection[str], known: Collection[str], owner: str) -
     """Raises if a keyword of the function `owner` is none of its settings."""
     for name in given:
         if name not in known:
-            similar = difflib.get_close_matches(name, list(known), n=1)
+            similar = difflib.get_close_matches(name, list(known), n=1, cutoff=_TYPO_LIKENESS)
             advice = f" Did you mean `{similar[0]}`?" if similar else ""
             raise UsageError(f"{owner} has no setting `{name}`.{advice}")
 
@@ -133,7 +134,7 @@ def _unmet_need(field: dataclasses.Field, value: Any) -> str | None:
         return None
     accepted, described = _KINDS[kind_of(field)]
     if not isinstance(value, accepted) or (isinstance(value, bool) and accepted is not bool):
-        return described
+        return f"{described}, not text" if isinstance(value, str) else described
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"
     if rules["low"] is not None and value < rules["low"]:
