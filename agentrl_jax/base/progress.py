@@ -45,7 +45,8 @@ def activity(text: str) -> Iterator[None]:
         _status.began = _status.last_line = time.monotonic()
     _status.activities.append(text)
     try:
-        yield
+        with shown_by_default():
+            yield
     finally:
         _status.activities.remove(text)
 
@@ -96,19 +97,32 @@ def progress(
 def shown_by_default() -> Iterator[None]:
     """Within it, progress goes to stderr, unless the program has set up logging itself."""
     package = logging.getLogger("agentrl_jax")
-    if package.hasHandlers() or package.level:
+    if package.handlers or package.level or _is_root_logger_set_up():
         yield
         return
     handler = logging.StreamHandler()
     package.addHandler(handler)
     package.setLevel(logging.INFO)
-    package.propagate = False  # absl gives the root a handler as soon as Orbax logs.
+    package.propagate = False  # Or a handler that absl gave the root would repeat each line.
     try:
         yield
     finally:
         package.propagate = True
         package.setLevel(logging.NOTSET)
         package.removeHandler(handler)
+
+
+def _is_root_logger_set_up() -> bool:
+    """A bare `basicConfig()` does not count, since absl calls that as soon as Orbax logs."""
+    root = logging.getLogger()
+    if root.level != logging.WARNING:
+        return True
+    return not all(map(_is_from_bare_config, root.handlers))
+
+
+def _is_from_bare_config(handler: logging.Handler) -> bool:
+    layout = getattr(handler.formatter, "_fmt", None)
+    return type(handler) is logging.StreamHandler and layout == logging.BASIC_FORMAT
 
 
 @functools.cache
