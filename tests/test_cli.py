@@ -213,3 +213,9 @@ def test_naming_a_runs_own_environment_keeps_its_other_flags(tmp_path):
     RunFolder(tmp_path).begin("train", "--env=search\n--corpus=c.json\n")
     values = with_recorded_task({"model": str(tmp_path), "env": "search"})
     assert values["corpus"] == "c.json"
+
+
+def test_help_says_that_a_method_changes_the_defaults(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    assert "--method has defaults of its own" in " ".join(capsys.readouterr().out.split())

@@ -128,6 +128,8 @@ def of_command(
             "written as --NAME or --noNAME. With --flagfile=FILE, more flags are read from a "
             "file, one per line."
         )
+        if any(heading.startswith("Method") for heading in by_heading):
+            footer += " A --method has defaults of its own, which `agentrl methods` lists."
         lines += ["", _wrapped(footer)]
     return "\n".join(lines)
 
