@@ -20,6 +20,7 @@ import pytest
 import agentrl_jax as arl
 from agentrl_jax import estimators, testing
 from agentrl_jax.base import progress
+from agentrl_jax.base.options import unread_settings_warn
 from agentrl_jax.rollout.engine import step_key
 from experiments.pmap_lookup import pmap_update
 from tests import reference, toys
@@ -222,6 +223,36 @@ def test_a_stage_of_ones_own_edits_batches_and_its_state_resumes(model, tmp_path
     assert seen == [(4, 3), (8, 3)]
 
 
+def test_a_stage_that_returns_no_state_is_named(model, tmp_path):
+    class Forgetful(arl.Stage):
+        def apply(self, batch, state, context):
+            return batch
+
+    method = dataclasses.replace(arl.preset("at2po", **TREE), stages=[Forgetful()])
+    with pytest.raises(ValueError, match="stage forgetful must return a batch and its state"):
+        train(model, tmp_path, method, steps=1)
+
+
+def test_a_preset_with_a_replaced_part_keeps_its_other_settings(model, tmp_path):
+    (tmp_path / "slow.py").write_text(f"SLOW = {TREE | {'learning_rate': 0.25}}")
+    method = dataclasses.replace(arl.preset(f"{tmp_path}/slow.py:SLOW"), stages=[CountTrees()])
+    assert train(model, tmp_path / "run", method, steps=1)["learning_rate"] == 0.25
+
+
+def test_a_critic_without_targets_stays_untrained_on_the_command_line(model, batch, caplog):
+    learner = learner_for(model, signal="critic", credit=own_credit)
+    with unread_settings_warn():
+        (minibatch,) = learner.pack(batch, trees=4)
+    assert "`credit` gives no value_target" in caplog.text
+    assert not any(micro.per_token["value_weight"].any() for micro in minibatch.micro_batches)
+
+
+def test_a_state_prints_briefly(model):
+    count = sum(x.size for x in jax.tree.leaves(model.weights()))
+    state = learner_for(model).init()
+    assert repr(state) == f"TrainState(params={count:,} numbers, optimizer=0, reference=0)"
+
+
 def test_a_loop_that_leaves_out_a_methods_stages_is_told(model, batch):
     learner = arl.Learner(model, arl.preset("dapo").objective, optax.sgd(0.1))
     with pytest.warns(UserWarning, match="refill, the stage length_penalty") as caught:
@@ -243,6 +274,10 @@ def consumed(learner, batch):
     state, (minibatch,) = learner.init(), learner.pack(batch, trees=4)
     learner.update(state, minibatch, on_policy=True)
     learner.update(state, minibatch, on_policy=True)
+
+
+def own_credit(turns):
+    return estimators.grpo_credit(turns)
 
 
 MISTAKES = {
@@ -269,6 +304,20 @@ MISTAKES = {
     "`protocol=json`.*make_env": lambda m, b, f: train(m, f, protocol="json"),
     "`method` must": lambda m, b, f: train(m, f, arl.preset("grpo").growth),
     "`steps=0`": lambda m, b, f: train(m, f, steps=0),
+    "`growth` must": lambda m, b, f: dataclasses.replace(arl.preset("grpo"), growth=4),
+    "`stages` must": lambda m, b, f: dataclasses.replace(arl.preset("grpo"), stages=CountTrees()),
+    "`credit` must": lambda m, b, f: dataclasses.replace(arl.preset("grpo"), credit="gigpo"),
+    "`objective` must.*loss=": lambda m, b, f: dataclasses.replace(
+        arl.preset("grpo"), objective=estimators.ppo_loss
+    ),
+    "`seed` must": lambda m, b, f: learner_for(m).init(jax.random.key(0)),
+    "`weights` lacks": lambda m, b, f: learner_for(m).score(
+        {}, learner_for(m).pack(b, trees=4)[0], "old"
+    ),
+    "`credit` gives no value_target": lambda m, b, f: learner_for(
+        m, signal="critic", credit=own_credit
+    ).pack(b, trees=4),
+    "`run_dir=/": lambda m, b, f: arl.export(f, f / "served"),
 }
 
 

@@ -151,7 +151,7 @@ def test_a_profile_is_of_one_step_of_one_launch(warm, tmp_path):
     agentrl("train", model=warm, run_dir=tmp_path, steps=2, profile=True, **SMALL)
     agentrl("train", run_dir=tmp_path, steps=3)
     (trace,) = tmp_path.glob("profile/**/*.xplane.pb")
-    assert b"Reinforce.give_credit" in trace.read_bytes()
+    assert b"give_credit" in trace.read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from agentrl_jax.models import tensors
 from agentrl_jax.models.config import ModelConfig, Sliding
 from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.models.layers.tree_attention import tree_attention
+from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.tree.packing import pack
 from tests import toys
 from tests.toys import CONFIG
@@ -19,7 +20,7 @@ from tests.toys import CONFIG
 @pytest.mark.parametrize("size", [None, 5])
 def test_blocked_tree_attention_equals_a_dense_mask_with_its_gradients(size):
     rng = np.random.default_rng(0)
-    ((packed,),), _ = pack([toys.random_tree(rng, 14)], budget=250, width=8)
+    (packed,) = unstack(pack([toys.random_tree(rng, 14)], budget=250).sequences[0])
     ends, index = packed.subtree_end, np.arange(len(packed.tokens))
     shapes = (2, 3, 4), (2, 4), (2, 4), (2, 3, 4)
     *inputs, scale = (rng.normal(size=(len(ends), *shape)).astype("float32") for shape in shapes)

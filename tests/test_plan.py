@@ -56,7 +56,7 @@ def test_a_recipe_that_does_not_fit_is_told_what_to_change():
 
 @pytest.mark.parametrize("name", ["v6e-16", "v5p:4x4", "v6e:0x4", "h100:0", "t4:1"])
 def test_an_unknown_topology_is_refused(name):
-    with pytest.raises(UsageError, match=f"--topology={name}"):
+    with pytest.raises(UsageError, match=f"`topology={name}`"):
         parse_topology(name, None)
 
 

@@ -136,7 +136,7 @@ def test_a_stop_string_may_span_tokens_and_stops_only_sampled_text():
 def test_any_end_token_finishes_and_is_trained_though_it_is_the_pad_token(end):
     (rollout,), _ = grow(says("x", end))
     assert [episode.end for episode in rollout.episodes.values()] == [End.FINISHED]
-    assert rollout.tree.rows(4).mask.tolist() == [[1, 1, 0, 0]]
+    assert rollout.tree.sampled[rollout.tree.span(1)].tolist() == [True, True]
     assert ids(END)[0] in rollout.tree.tokens[rollout.tree.span(0)]  # And the prompt's is read.
 
 

@@ -114,6 +114,8 @@ def test_a_fault_is_sent_to_the_other_hosts_and_theirs_is_raised(monkeypatch):
     sent = []
 
     def exchange(result):
+        if not isinstance(result, Halt):
+            return [result, result]
         sent.append(result)
         return [Halt("On another host."), result]
 

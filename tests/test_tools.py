@@ -224,7 +224,7 @@ def test_llama_3_calls_are_the_whole_message_and_unknown_forms_are_refused():
     assert json.loads(call) == {"name": "shout", "parameters": {"text": "a"}}
     assert play(rules, f"{call}; {call}{END}").state.episode.texts("tool") == ["A", "A"]
     assert play(rules, '{"city": "Paris"}' + END).state.episode.end == End.FINISHED
-    with pytest.raises(UsageError, match="Use --protocol=tags"):
+    with pytest.raises(UsageError, match="Use `protocol=tags`"):
         native("<function={{ call.function.name }}>")
 
 

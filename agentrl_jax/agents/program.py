@@ -14,7 +14,7 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.text.tokenizer import Tokenizer
-from agentrl_jax.tools.executor import Job, Outcome
+from agentrl_jax.tools.executor import Executor, Job, Outcome
 
 POLICY = "policy"  # The role of a program that has only one.
 OVERLONG = "overlong"  # Why a task was not played: its prompt is over the limit.
@@ -200,3 +200,13 @@ class Program(abc.ABC):
     def retry(self, state: Any) -> Transition | None:
         """Opens another attempt after a finished one, if the program has any and there is room."""
         return None
+
+
+def try_start(program: Program, task: Task, timeout: float) -> None:
+    """Plays a task up to its first turn, and so raises what a bad template or world would."""
+    transition = program.start(task)
+    with Executor(workers=1, timeout=timeout) as executor:
+        while isinstance(transition.request, RunJobs) and not transition.opens_turn:
+            executor.submit(None, transition.request.jobs)
+            ((_, outcomes),) = executor.collect(wait=True)
+            transition = program.resume(transition.state, outcomes)

@@ -14,6 +14,7 @@ from agentrl_jax.cli import process
 from agentrl_jax.parallel import hosts
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.settings import read_as_text
+from agentrl_jax.training.settings import with_preset
 
 _log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class DeviceOptions(Options):
 
 def connect_for_training(given: Values) -> Values:
     """Joins the hosts that the flags name, and returns the other flags."""
-    deterministic = given.get("deterministic")
+    deterministic = with_preset(given).get("deterministic")
     if deterministic is None and given.get("run_dir"):  # A run that resumes may have recorded it.
         run = RunFolder(given["run_dir"])
         recorded = run.flags

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import build, names_of
 from agentrl_jax.cli import process
 from agentrl_jax.cli.devices import DeviceOptions
@@ -21,8 +20,6 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     given = FLAGS.given(arguments)
     devices = build(DeviceOptions, given)
     if given.get("endpoint"):
-        if devices.coordinator:
-            raise UsageError("Remove --coordinator: with --endpoint, the server runs the model.")
         process.stay_on_cpu()
     devices.connect(deterministic=build(EngineOptions, given).deterministic)
     settings = {name: value for name, value in given.items() if name in names_of(*EVAL_GROUPS)}

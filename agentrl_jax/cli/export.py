@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, names_of, option, require
 from agentrl_jax.cli.flags import Flags
 from agentrl_jax.training.export import ExportOptions, export
@@ -23,4 +24,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     values = FLAGS.parse(arguments)
     output = require(values, "output")
     options = {name: values[name] for name in names_of(ExportOptions, CheckpointOptions)}
-    return export(require(values, "model"), output, **options)
+    try:
+        return export(require(values, "model"), output, **options)
+    except UsageError as error:  # This command's name for that argument.
+        raise UsageError(str(error).replace("`run_dir=", "`model=")) from error

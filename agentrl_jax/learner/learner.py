@@ -28,6 +28,7 @@ from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.models.model import Model
 from agentrl_jax.parallel import hosts, sharding
 from agentrl_jax.parallel.replicas import EACH, SAME
+from agentrl_jax.rollout.arguments import check_weights
 from agentrl_jax.rollout.batch import Batch
 
 _log = logging.getLogger(__name__)
@@ -106,6 +107,7 @@ class Learner:
         Args:
           seed: for the first values of a LoRA adapter.
         """
+        seed = whole_number(seed, "seed", low=0)
         config, share = self._model.config, self._model.replicas.share
         with activity("reading the weights"):
             starting = self._model.read_params()
@@ -148,13 +150,14 @@ class Learner:
           minibatch: from `pack`.
           name: the column's. Objectives read "old" and "reference".
         """
-        expect("weights", weights, dict, "a dictionary of weights, such as state.policy")
+        check_weights(weights, self._model.config)
         expect("minibatch", minibatch, MiniBatch, "one item of what pack returns")
         expect("name", name, str, 'the name of a column, such as "old"')
-        columns = [
-            self.scorer.packed(weights, micro.packed, micro.temperature).logprobs
-            for micro in minibatch.micro_batches
-        ]
+        with activity(f"scoring the column {name}"):
+            columns = [
+                self.scorer.packed(weights, micro.packed, micro.temperature).logprobs
+                for micro in minibatch.micro_batches
+            ]
         return minibatch.with_column(name, columns)
 
     def update(
@@ -174,13 +177,15 @@ class Learner:
         """
         self._check_state(state)
         expect("minibatch", minibatch, MiniBatch, "one item of what pack returns")
-        if self._objective.entropy_scaling:
-            minibatch = self._scaled_by_entropy(state.policy, minibatch)
-        gradient, sums = self.total_gradient(state, minibatch, on_policy=on_policy)
-        sums = jax.device_get(sums)
+        with activity("taking the gradient"):
+            if self._objective.entropy_scaling:
+                minibatch = self._scaled_by_entropy(state.policy, minibatch)
+            gradient, sums = self.total_gradient(state, minibatch, on_policy=on_policy)
+            sums = jax.device_get(sums)
         loss = sum(part.loss for part in sums)
-        state, applied = self.apply_on_mesh(state, gradient, loss, extra_args)
-        metrics = update_metrics(minibatch, sums, jax.device_get(applied))
+        with activity("moving the weights"):
+            state, applied = self.apply_on_mesh(state, gradient, loss, extra_args)
+            metrics = update_metrics(minibatch, sums, jax.device_get(applied))
         if metrics["skipped_updates"]:
             _log.warning("An update was skipped, because its loss or gradient was not finite.")
         return state, metrics

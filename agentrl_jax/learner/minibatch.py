@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.options import report_unread
 from agentrl_jax.learner.activations import Lengths
 from agentrl_jax.learner.objective import Objective
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout
@@ -15,8 +16,6 @@ from agentrl_jax.tree import packing, rows
 from agentrl_jax.tree.packing import Packed
 from agentrl_jax.tree.tree import Tree
 from agentrl_jax.tree.turns import ROOT
-
-_FROM_CREDIT = (ADVANTAGE, "value_target")
 
 
 @jax.tree_util.register_dataclass
@@ -92,8 +91,7 @@ def make_minibatch(
     batch: Batch, objective: Objective, lengths: Lengths, replicas: int
 ) -> MiniBatch:
     """Weighs the tokens over all of `batch`, and then cuts it into micro-batches."""
-    for rollout in batch:
-        _check_credit(rollout, objective)
+    _check_credit(batch, objective)
     sizes = [_row_sizes(rollout.tree, objective.turns_once) for rollout in batch]
     row_weights = _row_weights(sizes, objective.aggregation, batch.response_limit)
     needed = [i for i, rollout in enumerate(batch) if _moves_gradient(rollout, objective)]
@@ -137,13 +135,14 @@ def make_minibatch(
     )
 
 
-def _check_credit(rollout: Rollout, objective: Objective) -> None:
-    for name in _FROM_CREDIT:
-        if name in objective.columns and name not in rollout.per_turn:
-            raise UsageError(
-                f"`batch` has no column {name!r}. Pass it through give_credit first, with the "
-                "credit that goes with this objective."
-            )
+def _check_credit(batch: Batch, objective: Objective) -> None:
+    def lacks(name: str) -> bool:
+        return name in objective.columns and any(name not in x.per_turn for x in batch)
+
+    if lacks(ADVANTAGE):
+        raise UsageError(f"`batch` has no column {ADVANTAGE!r}. Pass it through give_credit first.")
+    if lacks("value_target"):
+        report_unread("`credit` gives no value_target, so the critic cannot be trained.")
 
 
 def _moves_gradient(rollout: Rollout, objective: Objective) -> bool:
@@ -208,6 +207,9 @@ def _token_columns(
     if "value_weight" in objective.columns:
         weights = [_turn_starts(x.tree) / max(all_turns, 1) for x in rollouts]
         columns["value_weight"] = packing.gather(weights, tokens)
+        if "value_target" not in columns:
+            zeros = [np.zeros_like(part) for part in columns["value_weight"]]
+            columns |= {"value_target": zeros, "value_weight": zeros}
     return columns
 
 

@@ -1,7 +1,8 @@
 """What training changes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import optax
 
 from agentrl_jax.models import lora
@@ -40,3 +41,10 @@ class TrainState(NamedTuple):
     def policy(self) -> Params:
         """The weights to sample and score with, including any adapter. Nothing is copied."""
         return {name: x for name, x in self.with_critic.items() if name != VALUE_HEAD}
+
+    def __repr__(self) -> str:
+        def count(arrays: Any) -> str:
+            return f"{sum(getattr(x, 'size', 1) for x in jax.tree.leaves(arrays)):,}"
+
+        others = f"optimizer={count(self.optimizer)}, reference={count(self.reference)}"
+        return f"TrainState(params={count(self.params)} numbers, {others})"

@@ -45,10 +45,11 @@ def preset(name: str, **overrides: Any) -> Method:
     given = {"method": name, **overrides}
     values = with_preset(given)
     method = method_of(values, given)
-    others = tuple(f"the setting {key}" for key in values if key not in ("method", *known))
+    run_settings = {key: x for key, x in values.items() if key not in ("method", *known)}
+    others = tuple(f"the setting {key}" for key in run_settings)
     left_to_train = method.objective.left_to_train + others
     objective = dataclasses.replace(method.objective, left_to_train=left_to_train)
-    method = dataclasses.replace(method, objective=objective)
+    method = dataclasses.replace(method, objective=objective, run_settings=run_settings)
     object.__setattr__(method, "settings", given)
     return method
 

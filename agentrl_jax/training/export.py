@@ -68,6 +68,8 @@ def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any
     if "://" in output:
         raise UsageError(f"`output={output}`: it must be a local folder.")
     folder = Path(output).expanduser()
+    if not RunFolder(source).command():
+        huggingface.find_folder(source, "run_dir")  # So that a mistake names this argument.
     step = build(CheckpointOptions, options).choose(source)
     write_export(open_policy(source, step), folder.resolve(), export_options)
     return {"output": str(folder), "step": step}

@@ -135,7 +135,7 @@ class Launch:
     def _add_model(self, model: Any) -> None:
         if isinstance(model, Model):
             self._add_settings_of("model", dict(model.settings), "load_model")
-        elif model is not None:
+        elif model not in (None, ""):
             self.given |= with_absolute_paths({"model": path_text(model, "model")})
 
     def _add_env(self, env: Any) -> None:

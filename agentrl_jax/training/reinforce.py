@@ -18,7 +18,7 @@ from agentrl_jax.learner.metrics import Metrics
 from agentrl_jax.learner.state import TrainState
 from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.methods.method import Method
-from agentrl_jax.methods.stages.stage import Context, Frozen, Grow, Update, as_saved
+from agentrl_jax.methods.stages.stage import Context, Frozen, Grow, Update, applied, as_saved
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.rollout.batch import Batch, Rollout
 from agentrl_jax.rollout.engine import step_key
@@ -66,9 +66,7 @@ class Reinforce:
         batch = grow()
         grown = time.perf_counter()
         for stage in stages:
-            with activity(f"applying the stage {stage.name}"):
-                batch, stage_state = stage.apply(batch, states[stage.name], context)
-            states[stage.name] = as_saved(stage, stage_state)
+            batch, states[stage.name] = applied(stage, batch, states[stage.name], context)
         batch = give_credit(batch, self.method.credit)
         state, updated = update(state, batch)
 
@@ -85,10 +83,9 @@ class Reinforce:
 
     def _update(self, step: int, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         learner, optimizer_args = self.learner, self.optimizer_args(step)
-        with activity("scoring the trees"):
-            parts = learner.pack(batch, trees=self.options.mini_batch_prompts)
-            # The first update is of the weights that sampled, so its own pass will do.
-            parts[1:] = [learner.score(state.policy, part, "old") for part in parts[1:]]
+        parts = learner.pack(batch, trees=self.options.mini_batch_prompts)
+        # The first update is of the weights that sampled, so its own pass will do.
+        parts[1:] = [learner.score(state.policy, part, "old") for part in parts[1:]]
         records = []
         for i, part in enumerate(parts):
             with activity(f"update {i + 1} of {len(parts)}"):

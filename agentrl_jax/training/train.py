@@ -5,7 +5,8 @@ import os
 from typing import Any
 
 from agentrl_jax.agents.limits import Limits
-from agentrl_jax.base.arguments import expect, wrong_type
+from agentrl_jax.agents.program import try_start
+from agentrl_jax.base.arguments import wrong_type
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Values, build, names_of, report_unread
 from agentrl_jax.base.progress import shown_by_default
@@ -16,7 +17,7 @@ from agentrl_jax.methods.credit import CreditRule
 from agentrl_jax.methods.method import Method
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.presets import method_of
-from agentrl_jax.methods.stages.stage import Frozen, Situation, Stage, as_saved, lacking
+from agentrl_jax.methods.stages.stage import Frozen, Situation, as_saved, lacking
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout.capacity import weight_bytes
 from agentrl_jax.rollout.options import EngineOptions
@@ -99,7 +100,7 @@ def _method_settings(method: Any, options: Values) -> Values:
         return dict(method.settings)
     for name in sorted(_OF_THE_METHOD & options.keys()):
         report_unread(f"`method` has a replaced part, so `{name}` is not read. Pass it to preset.")
-    settings = {"method": IN_PYTHON, **method.growth.defaults}
+    settings = {"method": IN_PYTHON, **method.run_settings, **method.growth.defaults}
     for term in method.objective.terms:
         if isinstance(term, CriticError) and term.learning_rate is not None:
             settings["critic_learning_rate"] = term.learning_rate
@@ -124,7 +125,7 @@ def _assemble(launch: Launch, method: Method) -> Reinforce:
     rules = launch.setup.rules(env, model)
     engine = dataclasses.asdict(build(EngineOptions, values))
     sampler = Sampler(model, rules, method.growth, sampling=sampling, **engine)
-    sampler.fits(situation.task)  # A template that fails does so before the run is begun.
+    try_start(rules, situation.task, values["tool_timeout"])  # Before the run is begun.
     others = {
         name: _frozen_model(name, source, model)
         for stage in method.stages
@@ -162,7 +163,6 @@ def _check_needs(method: Method, situation: Situation) -> None:
         raise lacking("an environment that scores turns")
     names = set()
     for stage in method.stages:
-        expect("stages", stage, Stage, "instances of subclasses of Stage")
         if stage.name in names:
             raise UsageError(f"Two `stages` are called {stage.name!r}. Give one another `name`.")
         names.add(stage.name)

@@ -57,7 +57,8 @@ def trained_rows(tree, credit, width):
     order = [leaves.index(leaf) for leaf in tree.leaves]
     mask = np.asarray(rows["turn_ids"]) >= 0
     assert mask.sum() == mask[order].sum()
-    return mask[order], np.asarray(rows["advantage"])[order]
+    # The authors cut a row at the limit. Our sampler stops there, so packing never has to.
+    return mask[order, :width], np.asarray(rows["advantage"])[order, :width]
 
 
 def test_tree_credit(case, close):

@@ -11,6 +11,7 @@ import numpy as np
 from agentrl_jax.agents.limits import Limits
 from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.progress import activity
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.learner.metrics import Metrics
@@ -125,6 +126,18 @@ class Stage:
 
 def lacking(need: str) -> UsageError:
     return UsageError(f"This method needs {need}.")
+
+
+def applied(stage: Stage, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any]:
+    """The checked result of `stage.apply`."""
+    with activity(f"applying the stage {stage.name}"):
+        result: Any = stage.apply(batch, state, context)
+    match result:
+        case (Batch() as new_batch, new_state) if isinstance(result, tuple):
+            return new_batch, as_saved(stage, new_state)
+    raise UsageError(
+        f"The stage {stage.name} must return a batch and its state, not {result!r:.60}."
+    )
 
 
 def as_saved(stage: Stage, state: Any) -> Any:
