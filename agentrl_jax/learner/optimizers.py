@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from agentrl_jax.base.bound import Bound
@@ -196,7 +197,13 @@ def _clipped(
     if critic_rate is not None:
         parts = {"policy": optimizer, "critic": optax.adam(critic_rate)}
         optimizer = optax.partition(parts, _policy_or_critic)
-    return optax.chain(optax.clip_by_global_norm(max_norm), optimizer)
+    return optax.chain(optax.stateless(functools.partial(_clip, max_norm)), optimizer)
+
+
+def _clip(max_norm: float, gradient: Any, params: Any) -> Any:
+    """`optax.clip_by_global_norm` divides each array, which costs XLA a copy of the gradient."""
+    factor = jnp.minimum(1, max_norm / optax.tree.norm(gradient))
+    return optax.tree.scale(factor, gradient)
 
 
 def _policy_or_critic(params: Params) -> dict[str, str]:
