@@ -8,7 +8,7 @@ export NO_GCE_CHECK := true
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install docs check-accelerator plan benchmark test lint test-all
-.PHONY: test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
+.PHONY: test-slow test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -33,7 +33,11 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python experiments/benchmarks/compare.py $(OPTIONS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not slow'
+
+# The tests that compile many programs: gradients on each mesh, learning, and a whole study.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 # pytest-xdist's workers must collect the same ids, so none may depend on the clock or on hashes.
 test_ids = PYTHONHASHSEED=$(1) $(BIN)/pytest -q --collect-only | grep ::
@@ -46,7 +50,7 @@ lint: $(VENV)/.dev
 	$(call test_ids,1) > $(VENV)/test_ids && sleep 1 && $(call test_ids,2) | diff $(VENV)/test_ids -
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
-test-all: lint test test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile plan
+test-all: lint test test-slow test-docs test-parity test-install test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile plan
 
 # One quick start, then the notebook and the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev

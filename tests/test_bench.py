@@ -41,6 +41,7 @@ def test_w1_is_played_whole_and_traced_with_named_scopes(toy_folder, tmp_path):
         assert name.encode() in trace, name
 
 
+@pytest.mark.slow
 def test_w2_has_its_rows_on_random_weights_that_start_sharded(monkeypatch):
     monkeypatch.setitem(SHAPES, "Qwen/Qwen3-4B", dataclasses.replace(CONFIG, model_type="qwen3"))
     flags = {"shape": "Qwen/Qwen3-4B", "layers": 1, "mesh": "tensor=2", "steps": 1, "discard": 0}

@@ -261,6 +261,7 @@ def test_lookup_scores_the_move_that_is_due():
     assert scores == [0, *[1] * len(chain)]
 
 
+@pytest.mark.slow
 def test_a_method_of_ones_own_is_checked_recorded_and_resumed(warm, tmp_path):
     testing.check_credit(early_bird.credit)
     method = f"{early_bird.__file__}:METHOD"

@@ -22,6 +22,7 @@ def trained(warm, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_sft_lowers_the_loss(tmp_path):
     write_tiny_policy(tmp_path / "tiny", 0)
     flags = LOOKUP | {"steps": 120, "learning_rate": 5e-3}
@@ -111,6 +112,7 @@ def test_an_export_scores_like_its_run_and_replaces_nothing(trained, tmp_path, c
     assert [path.name for path in tmp_path.iterdir()] == ["hf"]
 
 
+@pytest.mark.slow
 def test_search_runs_from_files_and_counts_overlong_prompts(tmp_path):
     model = toys.write_folder(tmp_path / "toy")
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 1024}

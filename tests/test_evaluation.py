@@ -79,6 +79,7 @@ def reward(task, episode):
 """
 
 
+@pytest.mark.slow
 def test_the_best_step_is_kept_across_a_resume_and_can_be_exported(warm, tmp_path, capsys):
     (tmp_path / "scripted.py").write_text(REWARD)
     flags = SMALL | {"reward": f"{tmp_path}/scripted.py:reward", "limit": 1, "eval_every": 1}

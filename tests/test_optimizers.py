@@ -35,6 +35,7 @@ def learner_on(mesh, optimizer):
     return arl.Learner(model, arl.preset("at2po").objective, optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_sharded_step_is_optaxs_own_also_across_a_checkpoint(name, tmp_path):
     optimizer, gradients = OPTIMIZERS[name](), [toys.random_params(seed) for seed in (1, 2)]

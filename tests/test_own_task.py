@@ -50,6 +50,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "test.csv").write_text(f"question,answer,hint\nA?,x,h\ne,,i\n{'f' * 99},z,j\n")
 
 
+@pytest.mark.slow
 def test_a_function_and_a_file_train_resume_elsewhere_and_evaluate(
     toy_folder, tmp_path, monkeypatch
 ):

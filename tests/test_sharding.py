@@ -56,12 +56,14 @@ def update(family, mesh):
     return totals, metrics["grad_norm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["data=8", "fsdp=8", "tensor=8", MIX])
 def test_the_trees_are_those_of_one_device(mesh):
     assert_same_trees(trees(mesh), trees(1))
     assert max(len(rollout.tree.paths) for rollout in trees(1)) > 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mesh"),
     [("qwen3", "data=8"), ("qwen3", "fsdp=8"), ("qwen3", "tensor=8"), ("qwen2", MIX)],
@@ -73,6 +75,7 @@ def test_the_loss_and_gradient_are_those_of_one_device(family, mesh):
     assert float(norm) == pytest.approx(np.sqrt(squares), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sharded_adapter_of_gemma_has_the_gradient_that_the_merged_weights_imply():
     sliding = Sliding((True, False), 5, Rope(100.0))
     config = dataclasses.replace(toys.CONFIG, model_type="gemma3_text", sliding=sliding)

@@ -58,6 +58,7 @@ def test_the_defaults_are_the_published_settings():
     assert (update.learning_rate, update.weight_decay, update.max_grad_norm) == (1e-6, 0.01, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [{}, PRESETS["grpo"] | {"chains": 5}], ids=["at2po", "grpo"])
 def test_the_policy_learns_what_is_rewarded(method):
     env = toy_env(scorer=lambda response: -response.count("<search>"))
@@ -67,6 +68,7 @@ def test_the_policy_learns_what_is_rewarded(method):
     assert (records[3]["kl"] > 0) == bool(method)
 
 
+@pytest.mark.slow
 def test_warm_steps_compile_only_a_fixed_set_of_shapes():
     hardware.compilations()
     counts = [(hardware.compilations(), m["packed_tokens"]) for _, m in run(25, rate=0)]
@@ -78,6 +80,7 @@ def test_warm_steps_compile_only_a_fixed_set_of_shapes():
     assert hardware.compilations() == before + 1
 
 
+@pytest.mark.slow
 def test_pmap_takes_the_same_steps_as_jit():
     (*_, (on_mesh, wanted)), (*_, (mapped, got)) = (
         run(2, rate=1e-5),
@@ -164,6 +167,7 @@ def test_a_state_that_cannot_be_saved_is_refused_in_the_step_that_made_it(toy_fo
         train_toy(toy_folder, tmp_path, method, 2)
 
 
+@pytest.mark.slow
 def test_a_replaced_part_keeps_the_presets_rate_for_the_critic(toy_folder, tmp_path):
     method = preset("turn_ppo", chains=3, critic_learning_rate=0.25)
     train_toy(toy_folder, tmp_path, dataclasses.replace(method, stages=method.stages), 1)

@@ -35,6 +35,7 @@ def study(warm, tmp_path_factory):
     return StudyFolder(folder / "out"), flags
 
 
+@pytest.mark.slow
 def test_each_arm_and_seed_stops_at_the_budget_from_its_seeds_warm_start(study):
     folder, _ = study
     for arm, seed in itertools.product(ARMS, (0, 1)):
@@ -48,6 +49,7 @@ def test_each_arm_and_seed_stops_at_the_budget_from_its_seeds_warm_start(study):
         assert "--learning_rate=0.0001\n" in flags  # The other rate ruins the model.
 
 
+@pytest.mark.slow
 def test_all_are_tested_on_the_same_questions_which_tuning_never_saw(study, tmp_path):
     folder, _ = study
     tuned, file = folder.trial("tree", 1e-4).path, tmp_path / "validation.jsonl"
@@ -63,6 +65,7 @@ def test_all_are_tested_on_the_same_questions_which_tuning_never_saw(study, tmp_
     assert [line.split(",")[:2] for line in scores[1:]] == [[x, "2"] for x in (*ARMS, "start")]
 
 
+@pytest.mark.slow
 def test_a_study_resumes_and_its_runs_equal_those_of_train_alone(study, tmp_path):
     folder, flags = study
     run, kept = folder.run("chains", 1), folder.run("tree", 1).metrics.read_text()
@@ -75,6 +78,7 @@ def test_a_study_resumes_and_its_runs_equal_those_of_train_alone(study, tmp_path
     assert folder.run("tree", 1).metrics.read_text() == kept
 
 
+@pytest.mark.slow
 def test_a_run_has_a_report_and_tensorboard_shows_no_step_twice(study, tmp_path):
     shutil.copytree(study[0].run("chains", 0).path, tmp_path / "run")
     run = RunFolder(tmp_path / "run")
@@ -87,6 +91,7 @@ def test_a_run_has_a_report_and_tensorboard_shows_no_step_twice(study, tmp_path)
     assert len(list(run.tensorboard.iterdir())) == 2 and 'id="trees"' in run.report.read_text()
 
 
+@pytest.mark.slow
 def test_every_turn_of_a_recorded_chain_has_the_advantage_that_trained_it(study):
     files = (file for seed in (0, 1) for file in study[0].run("chains", seed).trees.iterdir())
     trees = [{n["id"]: n for n in t["nodes"]} for f in files for t in json.loads(f.read_text())]
@@ -99,6 +104,7 @@ def test_every_turn_of_a_recorded_chain_has_the_advantage_that_trained_it(study)
     assert any(own for own, _ in pairs) and all(own == above for own, above in pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -125,6 +131,7 @@ def test_a_study_refuses_before_it_runs_anything(change, message, study, capsys)
     assert folder.read() == before
 
 
+@pytest.mark.slow
 def test_tuning_on_test_questions_is_refused(study, tmp_path, capsys):
     (tmp_path / "a.csv").write_text("question,answer\nWho?,x\nWhere?,y\n")
     (tmp_path / "b.csv").write_text("question,answer\nWhere?,y\n")

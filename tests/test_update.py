@@ -122,6 +122,7 @@ def test_packed_trees_train_like_flat_rows(budget, devices, rematerialize):
         assert was_cut == (budget == 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_splitting_changes_no_gradient_with_ppo_kl_and_a_temperature(aggregation):
     settings = PPO._replace(aggregation=aggregation, kl_weight=0.3)
@@ -152,6 +153,7 @@ def sequences_per_row(minibatch):
     return max(sum(x in rows for rows in by_sequence) for x in set.union(*by_sequence))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "aggregation"),
     [
@@ -169,6 +171,7 @@ def test_turns_with_other_contexts_than_their_parents_train_like_flat_rows(loss,
     assert (sequences_per_row(minibatch) == 1) == (loss == "sequence")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
