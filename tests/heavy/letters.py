@@ -20,7 +20,7 @@ SCRIPT = [
 ]
 
 
-def write_model(folder, seed=0):
+def write_model(folder, seed=0, urge_to_search=0.25):
     """It searches some times, and then answers or abstains. The context shifts its odds."""
     config = dataclasses.replace(toys.CONFIG, max_position_embeddings=512)
     folder.mkdir()
@@ -36,7 +36,7 @@ def write_model(folder, seed=0):
     for i, (words, followers) in enumerate(SCRIPT):
         params["embed_tokens"][[tokenizer.token_to_id(word) for word in words]] = directions[i]
         params["lm_head"][[tokenizer.token_to_id(word) for word in followers], i] = 4
-    params["lm_head"][tokenizer.token_to_id("<search>"), 0] += 0.25
+    params["lm_head"][tokenizer.token_to_id("<search>"), 0] += urge_to_search
     for name in ("o_proj", "down_proj"):
         params["layers"][name] *= 0.03
     toys.write_folder(folder, config, params)

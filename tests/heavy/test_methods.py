@@ -35,17 +35,7 @@ MECHANISMS = {
     "aepo": ("gradient", {"chains": 1, "branches": 5}, {"entropy_scaling": False}),
     "tree_grpo": ("gradient", {"chains": 2}, {"credit": "grpo"}),
     "igpo": ("gradient", {}, {"credit": "grpo"}),
-    "a2tgpo": (
-        "gradient",
-        {
-            "clip_beta": 1,
-            "clip_low": 0.02,
-            "clip_high": 0.02,
-            "chains": 16,
-            "mini_batch_prompts": 2,
-        },
-        {"clip_beta": 0},
-    ),
+    "a2tgpo": ("clipping", {"clip_beta": 1, "clip_low": 0.2, "clip_high": 0.2}, {"clip_beta": 0}),
     "infopo": ("gradient", {"gate_temperature": 1}, {"step_weight": 0}),
     "agentopsd": ("gradient", *TURNS),
     "gigpo": ("gradient", *TURNS),
@@ -83,6 +73,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for seed, name in enumerate(["student", "teacher", "other teacher"]):
         letters.write_model(folder / name, seed)
+    letters.write_model(folder / "answerer", urge_to_search=-0.5)
     return folder
 
 
@@ -122,6 +113,11 @@ def test_the_mechanism_changes_the_step(name, run):
     elif what == "loss":
         assert distance(change, plain_change) < 1e-3
         assert metrics["loss"] > plain_metrics["loss"]
+    elif what == "clipping":
+        # Any clipped turn pays its scaled bound. The gradient differs only if a ratio happens to
+        # lie between the two bounds, so the conformance test checks that.
+        assert metrics["clip_fraction"] > 0
+        assert abs(metrics["loss"] - plain_metrics["loss"]) > 1e-4
     else:
         assert distance(change, plain_change) > 5e-3
 
@@ -150,8 +146,9 @@ def test_a_sharded_mesh_takes_the_same_step(name, flags, run):
     [
         ({"method": "steppo", "critic_learning_rate": 3}, "value_loss"),
         ({"method": "epo", "replay": 2, "chains": 2, "corridor_high": 1}, "replayed_paths"),
-        (
-            {"method": "bapo", "eval_every": 1, "limit": 2, "abstention_patience": 1, "chains": 2},
+        (  # Its greedy score falls on the hard set, and it learns too slowly to win every tree.
+            {"method": "bapo", "eval_every": 1, "limit": 2, "abstention_patience": 1, "chains": 2}
+            | {"model": "answerer", "learning_rate": 0.01},
             "dropped_trees",
         ),
     ],
@@ -159,7 +156,8 @@ def test_a_sharded_mesh_takes_the_same_step(name, flags, run):
 def test_a_methods_state_resumes_bit_for_bit(flags, counted, models, tmp_path):
     whole, cut = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "cut")
     flags = SMALL | flags | {"eval_set": "easy"}
-    agentrl("train", model=models / "student", run_dir=whole.path, **flags)
+    flags["model"] = models / flags.get("model", "student")
+    agentrl("train", run_dir=whole.path, **flags)
     agentrl("train", run_dir=whole.path, steps=8, save_every=5, eval_set="hard")
     shutil.copytree(whole.path, cut.path)
     shutil.rmtree(cut.checkpoints / "8")
