@@ -8,6 +8,7 @@ import platform
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NoReturn
@@ -75,6 +76,8 @@ def has_joined_hosts() -> bool:
 
 def fail(status: int) -> NoReturn:
     """Exits. Among other hosts, it skips JAX's shutdown, which would wait minutes for them."""
+    # A failed save leaves writes that never began. Python would warn of them after our message.
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
     if has_joined_hosts():
         sys.stdout.flush()
         sys.stderr.flush()
