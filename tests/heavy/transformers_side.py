@@ -17,7 +17,7 @@ import torch
 import transformers
 
 # When two threads make MKL's first call of a function such as cos, one may get a kernel of low
-# accuracy, which moves a log-probability by 1e-3. This is PyTorch's issue 188792.
+# accuracy, which moves a log-probability by 1e-3.
 torch.set_num_threads(1)
 
 
