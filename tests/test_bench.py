@@ -110,8 +110,10 @@ def test_equal_turns_count_once_in_the_flops():
 
 def test_slow_tools_really_wait(toy_folder):
     flags = {"workload": "slow_tools", "prompts_per_step": 2, "steps": 2, "discard": 1}
-    result = agentrl("bench", model=toy_folder, decode_slots=4, **flags, **ONE_DEVICE)
-    assert result["lockstep_wait_s"] == pytest.approx(result["decoding_s"], rel=1e-3)
+    result = agentrl(
+        "bench", model=toy_folder, decode_slots=4, latency_scale=2, **flags, **ONE_DEVICE
+    )
+    assert result["lockstep_wait_s"] == pytest.approx(2 * result["decoding_s"], rel=1e-3)
     assert result["total_wait_s"] > result["lockstep_wait_s"]
     assert result["rollout_s"] > result["lockstep_wait_s"] / 2  # Two trees share those waits.
 

@@ -136,8 +136,9 @@ def pack(
     ]
     items.sort(key=lambda item: list(item.tokens))  # Depth-first, so neighbours share the most.
     limits: dict[str, Any] = {"budget": budget, "longest": longest, "kept": kept}
-    order = cutting.snug_order(_demand(item.tokens for item in items), **limits)
-    plans = [(x, _cut(x, replicas, **limits)) for x in (items, [items[i] for i in order])]
+    snug = cutting.snug_order(_demand(item.tokens for item in items), **limits)
+    orders = [items] if snug == sorted(snug) else [items, [items[i] for i in snug]]
+    plans = [(order, _cut(order, replicas, **limits)) for order in orders]
     items, cuts = min(plans, key=_price)
 
     sequences, origins, size = [], [], 0

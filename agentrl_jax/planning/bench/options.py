@@ -42,6 +42,9 @@ class BenchOptions(Options):
     max_staleness: int = option(
         0, "For slow_tools, also time rollouts whose trees may carry over so many steps.", low=0
     )
+    latency_scale: float = option(
+        1.0, "For slow_tools, make every tool call take so many times as long.", low=0.001
+    )
     host_only: bool = option(
         False, "Run the real scheduler and packer, with stand-ins for the devices' programs."
     )
@@ -59,6 +62,8 @@ class BenchOptions(Options):
             raise UsageError(f"`steps={self.steps}` must be more than `discard={self.discard}`.")
         if self.max_staleness and self.workload != "slow_tools":
             raise UsageError("`max_staleness` needs `workload=slow_tools`.")
+        if self.latency_scale != 1 and self.workload != "slow_tools":
+            raise UsageError("`latency_scale` needs `workload=slow_tools`.")
         if self.topology and not self.host_only:
             raise UsageError("`topology` needs `host_only`. Without it, the real devices are used.")
         if self.host_only and self.workload in ("w3", "slow_tools"):

@@ -128,6 +128,7 @@ class _SlowTools(_Fixed):
 
     def __init__(self, workload: Workload, values: Values):
         super().__init__(workload, values)
+        self._scale = values["latency_scale"]
         self._carrying = None
         if staleness := values["max_staleness"]:
             self._carrying = slow_tools.Carrying(self._trainer.sampler, self._rules, staleness)
@@ -136,9 +137,10 @@ class _SlowTools(_Fixed):
         step = self._progress.step + 1
         self._progress = Progress(step)
         engine, trees = self._trainer.sampler.engine, self._trainer.options.prompts_per_step
-        record = slow_tools.measure(engine, self._rules, self._state.policy, trees, step)
+        weights = self._state.policy
+        record = slow_tools.measure(engine, self._rules, weights, trees, step, self._scale)
         if self._carrying:
-            record |= self._carrying.measure(self._state.policy, trees, step)
+            record |= self._carrying.measure(weights, trees, step)
         return record
 
 

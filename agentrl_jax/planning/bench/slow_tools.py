@@ -30,11 +30,11 @@ class _Timed(NamedTuple):
 
 
 def measure(
-    engine: Engine, program: FixedRules, weights: Params, trees: int, step: int
+    engine: Engine, program: FixedRules, weights: Params, trees: int, step: int, scale: float
 ) -> dict[str, float]:
     """Grows trees with instant tools and then with slow ones, and compares the times.
 
-    Latency is scaled so that waiting for all calls after each turn would double the rollout.
+    At a `scale` of 1, waiting for all calls after each turn would double the rollout.
     """
 
     def grow(count: int, median_wait: float) -> _Timed:
@@ -48,7 +48,7 @@ def measure(
     alone = grow(1, median_wait=0)
     turn_s = alone.seconds / critical_path(alone.trees[0], turn_s=1, median_wait=0)
     instant = grow(trees, median_wait=0)
-    median_wait = instant.seconds / lockstep_wait(instant.trees)
+    median_wait = scale * instant.seconds / lockstep_wait(instant.trees)
     slow = grow(trees, median_wait)
     critical_s = max(critical_path(rounds, turn_s, median_wait) for rounds in slow.trees)
     total_wait = sum(sum(path) for rounds in slow.trees for paths in rounds for path in paths)
