@@ -10,7 +10,7 @@ export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install docs check-accelerator plan benchmark test lint test-all
 .PHONY: test-slow test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
-.PHONY: test-faults test-howtos
+.PHONY: test-faults test-howtos test-frameworks
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 	$(call test_ids,1) > $(VENV)/test_ids && sleep 1 && $(call test_ids,2) | diff $(VENV)/test_ids -
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
-test-all: lint test test-slow test-docs test-parity test-install test-faults test-howtos test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile plan
+test-all: lint test test-slow test-docs test-parity test-install test-faults test-howtos test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-frameworks test-methods test-report test-gpu-compile plan
 
 # One quick start, then the notebook and the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -65,6 +65,10 @@ test-parity: $(VENV)/.dev .venv-torch/.installed
 # Exports in transformers 4 and 5, PEFT and llama.cpp. It needs micromamba.
 test-serving: $(VENV)/.dev .venv-torch/.installed .venv-torch4/.installed .venv-llama/.installed
 	$(BIN)/pytest -q -rP --show-capture=stdout tests/heavy/test_exports.py tests/heavy/test_llama_cpp.py
+
+# Real agent frameworks on the endpoint, and OpenEnv's own server.
+test-frameworks: $(VENV)/.dev .venv-agents/.installed
+	$(BIN)/pytest -q -n 2 tests/heavy/test_frameworks.py
 
 # Each preset's mechanism, presets on a mesh and across a resume, and the check of credit.
 test-methods: $(VENV)/.dev
@@ -121,6 +125,13 @@ $(VENV)/.dev: $(VENV)/.installed
 .venv-torch/.installed: constraints.txt
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/pip install -q -c constraints.txt torch transformers peft sentencepiece
+	touch $@
+
+# openenv needs an older mcp than ours, so only the frameworks themselves are pinned.
+FRAMEWORKS := openai-agents|langchain|langchain-openai|langgraph|smolagents|openenv
+.venv-agents/.installed: constraints.txt
+	$(PYTHON) -m venv .venv-agents
+	.venv-agents/bin/pip install -q $$(grep -E '^($(FRAMEWORKS))==' constraints.txt)
 	touch $@
 
 .venv-torch4/.installed: constraints.txt

@@ -48,6 +48,11 @@ class Agent:
             raise UsageError(
                 f"{folder} has no {agent_file.AGENT_FILE}. Export a run that has an environment."
             )
+        if "tools" not in agent:
+            raise UsageError(
+                "This policy was trained with your own agent, a program or a mix, and has no one "
+                "prompt. Point your own code at the server."
+            )
         if agent["world"] or agent["rebuilds_context"]:
             raise UsageError(
                 "This policy needs its environment. Use the command `agentrl chat`, "

@@ -31,7 +31,7 @@ def tree_error(chip: Chip, dtype: str, head: int, window: int | None) -> float:
     rng = np.random.default_rng(0)
     nodes = {i: Node(parent) for i, parent in enumerate([-1, 0, 0, 1, 1, 2, 2, 0])}
     for i, size in enumerate((200, 90, 300, 1, 270, 40, 70, 110)):
-        nodes[i].add_given([i] * size)  # Equal tokens would be merged into a chain.
+        nodes[i].add_sampled([i] * size, [0.0] * size)  # Equal tokens would be merged.
     (packed,) = unstack(pack([Tree.build(nodes, len(nodes))], budget=1100).sequences[0])
     q, k, v = _inputs(rng, len(packed.tokens), head)
     cotangent = rng.normal(size=q.shape).astype(np.float32)

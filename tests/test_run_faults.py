@@ -305,9 +305,9 @@ def test_the_best_loss_is_the_lowest(train, folder, tmp_path):
 
 
 def test_a_run_in_python_keeps_its_warnings_too(toy_folder, folder, monkeypatch):
-    def reinforce(**_):
+    def reinforce(sampler, **_):
         return types.SimpleNamespace(
-            learner=Counting(), step=Counting().step, options=TrainOptions()
+            learner=Counting(), step=Counting().step, options=TrainOptions(), sampler=sampler
         )
 
     monkeypatch.setattr("agentrl_jax.training.train.Reinforce", reinforce)

@@ -100,7 +100,9 @@ def test_every_sampled_token_sees_exactly_its_context(seed, make_tree):
 def fan(prompt, leaves, response):
     nodes = {i: Node(0 if i else -1) for i in range(1 + leaves)}
     for i, node in nodes.items():
-        node.add_given([i] * (response if i else prompt))
+        node.add_given([i] * (response - 1 if i else prompt))
+        if i:
+            node.add_sampled([i], [0.0])
     return Tree.build(nodes, len(nodes))
 
 

@@ -227,11 +227,15 @@ def test_a_batch_without_sampled_tokens_has_zero_loss_and_gradient():
     tree = Tree.build({0: Node(-1, [1, 2], [False] * 2, [0.0] * 2), 1: Node(0)}, 2)
     batch, learner = give_credit(batch_of([tree], WIDTH), estimators.tree_credit), learner_for()
     assert learner.pack(batch, trees=1) == []
-    # A replica can still be given such a sequence.
+    # A replica can still be given a sequence that is all padding.
+    other = Tree.build({0: Node(-1, [1], [False], [0.0]), 1: Node(0, [2], [True], [0.0])}, 2)
+    batch = give_credit(batch_of([other], WIDTH), estimators.tree_credit)
     objective = dataclasses.replace(objective_of(TURN), needs_advantage=False)
-    minibatch = make_minibatch(batch, objective, learner.scorer.lengths, replicas=1)
+    minibatch = make_minibatch(batch, objective, learner.scorer.lengths, replicas=2)
+    idle = jax.tree.map(lambda x: x[1:], minibatch.micro_batches)
+    minibatch = dataclasses.replace(minibatch, micro_batches=idle)
     totals = totals_of(learner, learner.init(), minibatch, on_policy=True)
-    assert minibatch.packed_tokens == 2 and not np.any(ravel_pytree(totals)[0])
+    assert len(idle) == 1 and not np.any(ravel_pytree(totals)[0])
 
 
 def test_later_mini_batches_are_compared_with_the_weights_that_sampled_them():

@@ -10,9 +10,10 @@ from agentrl_jax.agents.dialogue import Dialogue
 from agentrl_jax.agents.path_state import PathState
 from agentrl_jax.base.errors import ToolError
 from agentrl_jax.envs.episode import End
-from agentrl_jax.envs.worlds import ACTION, Snapshot
+from agentrl_jax.envs.worlds import Snapshot
 from agentrl_jax.text.protocols import ToolCall
 from agentrl_jax.tools.executor import Job, Outcome
+from agentrl_jax.tools.tool import Kept
 
 _LONGEST_ERROR = 200  # In characters.
 
@@ -30,15 +31,11 @@ def checked(dialogue: Dialogue, call: ToolCall) -> ToolCall:
     """The call with its arguments converted, or with the reason why it cannot be made."""
     if call.error:
         return call
-    if _is_action(dialogue, call):
-        if call.arguments.keys() == {ACTION}:
-            return call
-        return _refused(call, f'its one argument is "{ACTION}"')
-    if call.name not in dialogue.tools:
-        names = ", ".join(schema.name for schema in dialogue.schemas)
-        return _refused(call, f"there is no such tool; use {names or 'none'}")
+    known = dialogue.tools | dialogue.actions
+    if call.name not in known:
+        return _refused(call, f"there is no such tool; use {', '.join(known) or 'none'}")
     try:
-        return ToolCall(call.name, dialogue.tools[call.name].check(call.arguments))
+        return ToolCall(call.name, known[call.name].check(call.arguments))
     except (ValueError, RecursionError) as error:
         return _refused(call, str(error))
 
@@ -61,6 +58,9 @@ def take_outcomes(dialogue: Dialogue, state: PathState, outcomes: Sequence[Outco
             failure = f"{_job_name(dialogue, call)} failed: {outcome.error}"
             state = dataclasses.replace(state, failure=failure)
             return Progress(state, events, end=End.TOOL_FAILURE)
+        if isinstance(outcome.value, Kept):
+            state = state.with_episode(state=outcome.value.state)
+            outcome = outcome._replace(value=outcome.value.result)
         if _is_action(dialogue, call):
             world: Snapshot = outcome.value
             state = _after_action(state, world)
@@ -75,7 +75,7 @@ def take_outcomes(dialogue: Dialogue, state: PathState, outcomes: Sequence[Outco
 
 
 def _is_action(dialogue: Dialogue, call: ToolCall) -> bool:
-    return dialogue.worlds is not None and call.name == ACTION
+    return call.name in dialogue.actions
 
 
 def _refused(call: ToolCall, reason: str) -> ToolCall:
@@ -115,12 +115,16 @@ def _next_jobs(dialogue: Dialogue, state: PathState) -> list[Job]:
     first = calls[0]
     if _is_action(dialogue, first):
         assert dialogue.worlds and state.world
-        action = str(first.arguments[ACTION])
-        advance = functools.partial(dialogue.worlds.advance, state.task, state.world, action)
+        advance = functools.partial(dialogue.worlds.advance, state.task, state.world, first)
         return [Job(_job_name(dialogue, first), advance)]
+    if dialogue.tools[first.name].state_parameter:
+        run_on = dialogue.tools[first.name].run_on
+        keep = functools.partial(run_on, state.episode.state, state.task, first.arguments)
+        return [Job(_job_name(dialogue, first), keep)]
 
     def only_reads(call: ToolCall) -> bool:
-        return call.name in dialogue.tools and not dialogue.tools[call.name].side_effects
+        tool = dialogue.tools.get(call.name)
+        return tool is not None and not tool.side_effects and not tool.state_parameter
 
     together = list(itertools.takewhile(only_reads, calls)) or [first]
     jobs = []

@@ -7,7 +7,7 @@ from agentrl_jax.agents.prompts import Prompts
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.messages import parse_messages
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import PROTOCOLS, Environment, Move, tools_of
+from agentrl_jax.envs.environment import PROTOCOLS, Environment, Move, is_plain, tools_of
 from agentrl_jax.envs.worlds import Worlds
 from agentrl_jax.text import thinking
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
@@ -15,6 +15,7 @@ from agentrl_jax.text.chat import Chat, Message
 from agentrl_jax.text.native import JsonProtocol
 from agentrl_jax.text.protocols import ToolCall, ToolProtocol, ToolSchema
 from agentrl_jax.text.tags import PAPER_FRAME, SEARCH_R1_FRAME, TagProtocol
+from agentrl_jax.tools.tool import Tool
 
 
 class Said(NamedTuple):
@@ -34,7 +35,8 @@ class Dialogue:
       chat: the model's, which knows the tags of these tools.
       tools: by name.
       worlds: None if the environment has no world.
-      schemas: of the tools, and of a world's action.
+      actions: the world's, by name.
+      schemas: of the tools and the actions.
       protocol: how calls and their results are written.
       format: the name of the answer format. A world takes no answer, and has none.
       system_prompt: the environment's, or else one that explains the protocol and the format.
@@ -42,15 +44,19 @@ class Dialogue:
     """
 
     def __init__(self, env: Environment, chat: Chat):
+        _refuse_unless_plain(env)
         self.tools = tools_of(env)
-        self.schemas = [tool.schema for tool in self.tools.values()]
+        self.actions: dict[str, Tool] = {}
         self.worlds: Worlds | None = None
         self.format: str | None = None
         if env.world:
             self.worlds = Worlds(env.world, env.fork, env.idle_reward)
-            self.schemas.append(self.worlds.schema())
+            self.actions = self.worlds.actions()
         else:
             self.format = env.answer_format or PROTOCOLS[env.protocol]
+        for name in self.tools.keys() & self.actions.keys():
+            raise UsageError(f"A tool and an action of the world are both called {name!r}.")
+        self.schemas = [tool.schema for tool in (self.tools | self.actions).values()]
         calls_in_tags = env.protocol != "json"
         self.chat = chat.with_tags(schema.name for schema in self.schemas if calls_in_tags)
         self.protocol = _protocol(env.protocol, self.chat, self.schemas)
@@ -134,6 +140,15 @@ class Dialogue:
 def opening(*parts: str) -> str:
     """What stands for the question: with a hint before it, or a world's observation after."""
     return _joined("\n\n", parts)
+
+
+def _refuse_unless_plain(env: Environment) -> None:
+    if not is_plain(env):
+        raise UsageError(
+            "This needs one environment with its own prompt. An agent, a program or a mix works "
+            "only in `train` and `eval`, without an `endpoint`. For a warm start, give `sft` "
+            "conversations and no environment."
+        )
 
 
 def _protocol(name: str, chat: Chat, schemas: Sequence[ToolSchema]) -> ToolProtocol:

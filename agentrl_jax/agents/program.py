@@ -14,11 +14,12 @@ from agentrl_jax.base.errors import Halt
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.envs.roles import POLICY as POLICY
 from agentrl_jax.text.tokenizer import Tokenizer
 from agentrl_jax.tools.executor import Executor, Job, Outcome
 
-POLICY = "policy"  # The role of a program that has only one.
 OVERLONG = "overlong"  # Why a task was not played: its prompt is over the limit.
+WITHDRAWN = "withdrawn"  # Why a branch was taken out of its tree: its past could not be restored.
 # The events that have a metric.
 EVENTS = (
     "tool_calls",
@@ -29,6 +30,10 @@ EVENTS = (
     "invalid_calls",
     "calls_past_limit",
     "observations_cut",
+    "new_contexts",
+    "refused_requests",
+    "replays",
+    "diverged_replays",
 )
 UNSCORED = Score(math.nan, math.nan, math.nan)  # Of an episode that was cut.
 
@@ -75,14 +80,18 @@ CONTINUE = Context()
 class Sample(NamedTuple):
     """Asks for up to `budget` tokens. The result is a `Sampled`.
 
-    Only the request that opens a turn chooses its role and context. Any later one in the same turn
+    A turn chooses its role and context before it has any token. A later request in the same turn
     repeats the role, and has `CONTINUE`.
+
+    `stop_strings` need not be among the program's `stops`. The host looks for them, so the devices
+    may sample some tokens in vain.
     """
 
     role: str
     context: Context
     stops: Stops
     budget: int
+    stop_strings: tuple[str, ...] = ()
 
 
 class RunJobs(NamedTuple):
@@ -95,16 +104,18 @@ class Finish(NamedTuple):
     """Ends a path. Before the first turn, it leaves the task out.
 
     Attributes:
-      reason: an `End`, or `OVERLONG`.
+      reason: an `End`, `OVERLONG` or `WITHDRAWN`. The last also ends the tree's branching.
       score: None if the episode could not be scored. Then it is not trained on.
       episode: what is recorded of the path. Its end is set to `reason`.
       error: why there is no score, if there is none.
+      call_rewards: for single turns, by their place in the path, in which the first is 1.
     """
 
     reason: str
     score: Score | None = None
     episode: Episode = Episode()
     error: str = "The program gave no score"
+    call_rewards: Mapping[int, float] = {}
 
 
 class Sampled(NamedTuple):
@@ -164,6 +175,8 @@ class Program(abc.ABC):
       stops: every `Stops` that it asks for.
       roles: the names of those that take turns. The prompt is read with the first one's weights.
       tokenizer: finds the stop strings, and shows trees as text.
+      policies: by role, the name of the policy that it trains, unless that is the main one.
+      frozen_models: by role, a model that it samples with, or that model's name.
     """
 
     def __init__(
@@ -176,6 +189,8 @@ class Program(abc.ABC):
         stops: Sequence[Stops],
         roles: Sequence[str] = (POLICY,),
         tokenizer: Tokenizer | None = None,
+        policies: Mapping[str, str] | None = None,
+        frozen_models: Mapping[str, Any] | None = None,
     ):
         self.depth = depth
         self.context = context
@@ -184,6 +199,13 @@ class Program(abc.ABC):
         self.stops = tuple(stops)
         self.roles = tuple(roles)
         self.tokenizer = tokenizer
+        self.policies = dict(policies or {})
+        self.frozen_models = dict(frozen_models or {})
+
+    @property
+    def other_policies(self) -> list[str]:
+        """The names of the policies that are trained beside the main one."""
+        return sorted(set(self.policies.values()))
 
     @abc.abstractmethod
     def start(self, task: Task, mode: Mode = EVALUATION) -> Transition:

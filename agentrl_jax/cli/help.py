@@ -66,6 +66,7 @@ _HEADING_OF_GROUP = {
     "TrackingOptions": "Run",
     "DataOptions": "Data",
     "ColumnOptions": "Data",
+    "CurriculumOptions": "Data",
     "EnvOptions": "Environment and prompt",
     "SearchOptions": "Search",
     "SandboxOptions": "Model-written code",

@@ -25,6 +25,7 @@ from agentrl_jax.envs.factory import check_name
 from agentrl_jax.methods.presets import preset_settings
 from agentrl_jax.training.assess import EVAL_GROUPS
 from agentrl_jax.training.policy import open_policy
+from agentrl_jax.training.recorded_task import CODE_SETTINGS
 from agentrl_jax.training.settings import SFT_GROUPS, TRAIN_GROUPS
 
 _log = logging.getLogger("agentrl_jax.cli.preflight")
@@ -33,7 +34,6 @@ _MODELS = ("model", "teacher")
 _DATA = ("train_data", "eval_data", "corpus")
 _ELSEWHERE = re.compile(r"(tfds|hf|gs):")
 _CODE_FILE = re.compile(r"([^,]+\.py):\w+(?:,|$)")
-_CODE = ("env", "tools", "reward", "method", "branching", "credit", "loss", "optimizer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _files(given: Values) -> Iterator[tuple[str, str]]:
         for source in split_names(given.get(name) or ""):
             if source and not _ELSEWHERE.match(source):
                 yield name, source
-    for name in _CODE:
+    for name in CODE_SETTINGS:
         for file in _CODE_FILE.findall(given.get(name) or ""):
             yield name, file.strip()
     if re.fullmatch(r"[^\s:]+\.json", given.get("mcp") or ""):

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import random
+import shlex
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +14,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.matching import same_answer
+from agentrl_jax.envs.roles import Role, check_roles
 from agentrl_jax.envs.worlds import ACTION, FORKS, World
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.tools.tool import Tool, as_tool
@@ -28,7 +32,15 @@ _FUNCTIONS = {
     "annotate": ("task", "episode"),
     "hint": ("task",),
     "feedback": ("task", "episode"),
+    "agent": ("task", "base_url", "api_key"),
+    "program": ("task", "team"),
 }
+_HOSTED = ("agent", "agent_command", "program")
+# What an agent or a program decides for itself.
+_OF_OUR_LOOP = (
+    *("tools", "system_prompt", "instruction", "world", "context"),
+    *("demonstrate", "annotate", "hint", "feedback"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Environment:
       answer_format: "paper", "answer_tag", "boxed" or "plain". Unset: by the protocol.
       world: makes a `World`, on which the policy acts through the tool `action`.
       fork: how a branch gets its world: by "copy", by "replay" of its actions after a seeded reset,
-        or None if actions have side effects.
+        or None if actions have side effects. An agent or a program is replayed, unless it is None.
       idle_reward: for each of `max_turns` that is left when the policy stops acting early, and for
         an action that the world rejects with a `ToolError`.
       context: if set, every turn after the first starts afresh, with `context(task, episode)` in
@@ -72,6 +84,12 @@ class Environment:
         It returns numbers by name, such as "score", and may return a "state" of any kind.
       hint: `hint(task)` is text that would help the policy. No rollout shows it.
       feedback: `feedback(task, episode)` tells the policy of a failed attempt, before a retry.
+      agent: `agent(task, base_url, api_key)` plays an episode itself, through OpenAI's API, and
+        returns its reward. It may be async. It takes the place of the tools and the prompts.
+      agent_command: the same as a command. It gets `OPENAI_BASE_URL`, `OPENAI_API_KEY` and the
+        task's JSON on standard input, and prints the reward on its last line.
+      program: `program(task, team)` plays an episode by asking roles, and returns its reward.
+      roles: each `Role` by name, for a program or an agent. An agent names one as its `model`.
     """
 
     tools: Sequence[Callable[..., Any] | Tool] = ()
@@ -90,6 +108,10 @@ class Environment:
     annotate: Callable[[Task, Episode], Mapping[str, Any]] | None = None
     hint: Callable[[Task], str] | None = None
     feedback: Callable[[Task, Episode], str] | None = None
+    agent: Callable[[Task, str, str], Any] | None = None
+    agent_command: str | None = None
+    program: Callable[[Task, Any], Any] | None = None
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         _check_choice("protocol", self.protocol, list(PROTOCOLS))
@@ -110,6 +132,17 @@ class Environment:
         for name in names:
             if names.count(name) > 1:
                 raise UsageError(f"Two tools are called {name!r}. Rename one.")
+        _check_hosted(self)
+
+    @property
+    def _parts(self) -> Sequence["Environment"]:
+        """The environments that it mixes, if it does."""
+        return ()
+
+    @property
+    def _held_out(self) -> int | None:
+        """How many tasks it can generate for evaluation, unless there is no end to them."""
+        return None
 
     @functools.cached_property
     def _tools(self) -> list[Tool]:
@@ -120,9 +153,32 @@ def tools_of(env: Environment) -> dict[str, Tool]:
     return {tool.schema.name: tool for tool in env._tools}
 
 
+def is_hosted(env: Environment) -> bool:
+    """Whether a user's code plays the episodes, and calls the policy as it likes."""
+    return any(getattr(env, name) for name in _HOSTED)
+
+
+def is_plain(env: Environment) -> bool:
+    """Whether it has one prompt and one set of tools, which our own loop plays."""
+    return not is_hosted(env) and not env._parts
+
+
+def leaves_of(env: Environment) -> Sequence[Environment]:
+    """The parts of a mix, or else the environment itself."""
+    return env._parts or [env]
+
+
 def refuse_side_effects(env: Environment) -> None:
     """A branch continues from a past turn, but what a side effect did since stays done."""
-    culprits = [f"The tool {name}" for name, tool in tools_of(env).items() if tool.side_effects]
+    for part in env._parts:
+        refuse_side_effects(part)
+    if is_hosted(env) and not env.fork:
+        raise UsageError(
+            "A branch would run the agent again, and that is forbidden (see `agent_replay`). "
+            "Use a chain method, such as `method=grpo`, or set `rounds=0`."
+        )
+    tools = [*env._tools, *(tool for role in env.roles.values() for tool in role._tools)]
+    culprits = [f"The tool {tool.schema.name}" for tool in tools if tool.side_effects]
     if env.world and not env.fork:
         culprits.append("The world")
     if culprits:
@@ -130,6 +186,33 @@ def refuse_side_effects(env: Environment) -> None:
             f"{culprits[0]} has side effects, so a tree cannot branch after it. "
             "Use a chain method, such as `method=grpo`, or set `rounds=0`."
         )
+
+
+def _check_hosted(env: Environment) -> None:
+    players = [name for name in _HOSTED if getattr(env, name)]
+    if len(players) > 1:
+        raise UsageError(f"Pass `{players[0]}` or `{players[1]}`, not both.")
+    if not players:
+        if env.roles:
+            raise UsageError("`roles` need an `agent`, an `agent_command` or a program.")
+        return
+    for name in _OF_OUR_LOOP:
+        if getattr(env, name):
+            raise UsageError(f"`{players[0]}` has its own loop and prompts. Remove `{name}`.")
+    if inspect.iscoroutinefunction(env.program):
+        raise UsageError("A program cannot be async. Use team.together to ask roles at once.")
+    if env.agent_command:
+        _check_command(env.agent_command)
+    check_roles(env.roles, may_have_tools=bool(env.program))
+
+
+def _check_command(command: str) -> None:
+    try:
+        executable, *_ = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"`agent_command={command}` cannot be read: {error}.") from None
+    if not shutil.which(executable):
+        raise UsageError(f"`agent_command={command}`: there is no program {executable!r}.")
 
 
 def _check_choice(name: str, value: Any, allowed: list[Any]) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+from collections.abc import Mapping
+from typing import Any
 
 from agentrl_jax.text.chat import Message
 
@@ -32,6 +34,7 @@ class Episode:
       calls: how many turns called tools.
       turn_rewards: what a world paid for each of those turns.
       response_tokens: after the prompt, observations included.
+      state: what its tools have kept in their `EpisodeState`.
     """
 
     messages: tuple[Message, ...] = ()
@@ -40,6 +43,7 @@ class Episode:
     calls: int = 0
     turn_rewards: tuple[float, ...] = ()
     response_tokens: int = 0
+    state: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def texts(self, role: str) -> list[str]:
         """The contents of one role's messages, without those of the task's history."""

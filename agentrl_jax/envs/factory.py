@@ -21,12 +21,23 @@ from agentrl_jax.base.options import (
 )
 from agentrl_jax.data.documents import own_paragraphs, read_documents
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.builtin import gym, lookup, math, search, sokoban
-from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.builtin import (
+    gym,
+    lookup,
+    math,
+    openenv,
+    reasoning,
+    search,
+    sokoban,
+    textarena,
+)
+from agentrl_jax.envs.environment import Environment, is_hosted
 from agentrl_jax.envs.judge import Judge
 from agentrl_jax.envs.memory import from_memory
+from agentrl_jax.envs.mix import Mix, make_mix
 from agentrl_jax.envs.options import CHOICES, GROUPS, NAMES, EnvOptions, JudgeOptions, SearchOptions
 from agentrl_jax.envs.recorded import recordable, refuse_lost
+from agentrl_jax.envs.roles import as_roles
 from agentrl_jax.envs.tasks import Tasks
 from agentrl_jax.tools.bm25 import Bm25
 from agentrl_jax.tools.mcp_servers import mcp_tools
@@ -40,9 +51,13 @@ _FACTORIES: dict[str, Callable[..., Environment]] = {
     "sokoban": sokoban.sokoban,
     "frozenlake": gym.frozenlake,
     "gym": gym.gym,
+    "textarena": textarena.textarena,
+    "openenv": openenv.openenv,
+    "mix": lambda **parts: make_mix(parts, Environments),
 }
 # The environments that are made from settings of their own, and the arguments that they take too.
 _ARGUMENTS_OF = {"search": (), "math": ("python",)}
+_SANDBOXED = ("math", "reasoning_gym")
 _DEFAULTS = defaults_of(*GROUPS)
 del _DEFAULTS["chat_template_args"]  # It shapes the prompt, but is no part of an environment.
 _TRIALS = 8  # Questions with which a retrieval server is tried.
@@ -57,15 +72,20 @@ def make_env(name: Any = None, **settings: Any) -> Environment:
         env = make_env(tools=[calculator], reward=is_right)
 
     Args:
-      name: "qa" (no tools of its own), "search", "math", "lookup", "sokoban", "frozenlake" or
-        "gym"; a function that returns an `Environment`, or its name as "package.module:name" or
-        "file.py:name"; or an `Environment` to adapt. Unset: "qa", if there are tools or a reward.
+      name: "qa" (no tools of its own), "search", "math", "lookup", "sokoban", "frozenlake",
+        "gym", "reasoning_gym", "textarena", "openenv" or "mix"; a function that returns an
+        `Environment`, or its name as "package.module:name" or "file.py:name"; or an `Environment`
+        to adapt. Unset: "qa", if there are tools, a reward or an agent.
       **settings: those below. Any other keyword goes to the environment's factory.
         env_args: a dictionary of more arguments for the factory.
         tools: more tools, as typed functions with docstrings, or as their names.
         mcp: more tools, from an MCP server's URL or command, or from a JSON file of servers.
         mcp_read_only: no MCP tool has side effects, whatever it says.
         reward: a function of (task, episode), its name, or "judge". Unset: the environment's.
+        agent, agent_command: your own agent, as a function, its name or a command. See
+          `Environment`.
+        agent_replay: whether a tree may branch by running the agent again (True).
+        roles: for an agent, a dictionary with each `Role`, or with its arguments.
         protocol: how tools are called: "tags" (the default), "search_r1" or "json".
         answer_format: "paper", "answer_tag", "boxed" or "plain". Unset: by the protocol.
         system_prompt: unset, it explains the tools and the answer format.
@@ -76,8 +96,9 @@ def make_env(name: Any = None, **settings: Any) -> Environment:
         retriever_timeout, retriever_patience: seconds for a request (60), and of an outage (600).
         search_results: pages shown per search (3).
         python: for "math", whether the policy has a Python tool (True).
-        code_timeout, code_memory_mib: for "math", the limits of model-written code (10 s, 1024).
-        unsafe_code: for "math", run that code without isolation, with your files and network.
+        code_timeout, code_memory_mib: the limits of model-written code (10 s, 1024), for "math"
+          and "reasoning_gym".
+        unsafe_code: run that code without isolation, with your files and network.
         judge_url, judge_model: for the judge, an OpenAI-compatible server and its model.
         judge_rubric, judge_cache: see `Judge`.
         judge_rate, judge_patience: the most requests per minute, and seconds of an outage (600).
@@ -126,8 +147,8 @@ class Environments:
         self._search_options = build(SearchOptions, self._values)
         if self.name != "search":
             self._refuse_settings(SearchOptions, only_for="`env=search`")
-        if self.name != "math":
-            self._refuse_settings(SandboxOptions, only_for="`env=math`")
+        if self.name not in _SANDBOXED:
+            self._refuse_settings(SandboxOptions, only_for="`env=math` and `env=reasoning_gym`")
         if self._options.reward != "judge":
             self._refuse_settings(JudgeOptions, only_for="`reward=judge`")
         if self.name in _ARGUMENTS_OF:
@@ -171,6 +192,9 @@ class Environments:
         if self.name == "math":
             env = math.math(build(SandboxOptions, self._values), **self._arguments)
             return self._customised(env)
+        if self.name == "reasoning_gym":
+            sandbox = build(SandboxOptions, self._values)
+            return self._customised(reasoning.reasoning_gym(sandbox, **self._arguments))
         return self._customised(self._from_factory())
 
     def _from_factory(self) -> Environment:
@@ -205,13 +229,28 @@ class Environments:
             "system_prompt": options.system_prompt,
             "instruction": options.instruction,
             "reward": self._reward,
+            "agent": load(options.agent or None, "agent"),
+            "agent_command": options.agent_command or None,
+            "roles": as_roles(options.roles) if options.roles else None,
         }
         if env.world and options.answer_format:
             raise UsageError(f"Remove `answer_format`: `env={self.name}` takes no answer.")
         if options.rebuild_context:
             changes["context"] = env.context or from_memory
         changes = {name: value for name, value in changes.items() if value is not None}
-        env = dataclasses.replace(env, tools=[*env.tools, *self._more_tools], **changes)
+        if self._more_tools:
+            changes["tools"] = [*env.tools, *self._more_tools]
+        if isinstance(env, Mix) and changes:
+            raise UsageError(f"Set `{next(iter(changes))}` in the parts of the mix, not beside it.")
+        if changes.keys() & {"agent", "agent_command"}:
+            changes["demonstrate"] = None  # An agent may play another environment's tasks.
+        env = dataclasses.replace(env, **changes)
+        if is_hosted(env) and options.protocol not in (None, "json"):
+            raise UsageError("Remove `protocol`: an agent's tool calls are always JSON.")
+        if not options.agent_replay:
+            if not is_hosted(env):
+                raise UsageError("Remove `agent_replay`: it is only for an agent or a program.")
+            env = dataclasses.replace(env, fork=None)
         # Not a field, so that a copy with other fields does not claim the same settings.
         object.__setattr__(env, "_settings", self.settings)
         return env
@@ -267,6 +306,8 @@ def _factory(name: Any) -> Any:
 
 
 def _refuse_unknown_keywords(name: Any, keywords: Values) -> None:
+    if name == "reasoning_gym":  # Each of its datasets has arguments of its own.
+        return
     known = names_of(*GROUPS)
     if isinstance(name, str) and name in _ARGUMENTS_OF:
         known |= set(_ARGUMENTS_OF[name])

@@ -8,7 +8,10 @@ from agentrl_jax.envs.environment import PROTOCOLS
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.tools.sandbox import SandboxOptions
 
-NAMES = ("qa", "lookup", "sokoban", "frozenlake", "gym", "search", "math")
+OWN_NAMES = ("qa", "lookup", "sokoban", "frozenlake", "search", "math")
+# The arguments of these may name code, files or servers.
+OPEN_NAMES = ("gym", "reasoning_gym", "textarena", "openenv", "mix")
+NAMES = (*OWN_NAMES, *OPEN_NAMES)
 CHOICES = f"{', '.join(NAMES)} or package.module:factory"
 
 
@@ -16,8 +19,8 @@ CHOICES = f"{', '.join(NAMES)} or package.module:factory"
 class EnvOptions(Options):
     env: str | None = option(
         None,
-        f"The environment: {CHOICES}. If unset, it is qa when there are `tools`, `mcp` or a "
-        "`reward`.",
+        f"The environment: {CHOICES}. If unset, it is qa when there are `tools`, `mcp`, a "
+        "`reward` or an agent.",
         objects=True,
     )
     env_args: str | None = option(
@@ -37,6 +40,26 @@ class EnvOptions(Options):
     reward: str | None = option(
         None,
         "Your own reward as package.module:function, or judge for a model as the judge.",
+        objects=True,
+    )
+    agent: str | None = option(
+        None,
+        "Your own agent as file.py:function. It is called with the task, a base URL and an API "
+        "key, and returns the reward.",
+        objects=True,
+    )
+    agent_command: str | None = option(
+        None,
+        "Your own agent as a command. It gets OPENAI_BASE_URL, OPENAI_API_KEY and the task on "
+        "standard input, and prints the reward last.",
+    )
+    agent_replay: bool = option(
+        True, "Let a tree branch by running the agent again. Its tools then run again too."
+    )
+    roles: str | None = option(
+        None,
+        'A JSON object of the roles that an agent names as its model, such as {"planner": {}, '
+        '"worker": {"policy": "worker"}}.',
         objects=True,
     )
     protocol: str | None = option(
@@ -75,7 +98,8 @@ class EnvOptions(Options):
         """The environment that is meant, also when it is only implied."""
         if self.env:
             return self.env
-        return "qa" if self.tools or self.mcp or self.reward else None
+        implies_one = self.tools or self.mcp or self.reward or self.agent or self.agent_command
+        return "qa" if implies_one else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from agentrl_jax.base.copies import detached
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import Environment, tools_of
+from agentrl_jax.envs.environment import Environment, is_hosted, tools_of
 from agentrl_jax.envs.episode import End, Episode
 from agentrl_jax.envs.reward import Score, score_response
 from agentrl_jax.envs.worlds import Step
@@ -47,7 +47,7 @@ def score_world(env: Environment, episode: Episode, last: Step, max_turns: int) 
 
 def wrong_score(env: Environment, task: Task, max_turns: int) -> Score:
     """What giving up earns. Of a user's reward that is not known, so it is taken to be 0."""
-    if env.reward:
+    if env.reward or is_hosted(env):
         reward = 0.0
     elif env.world:
         reward = min(max_turns * env.idle_reward, 0.0)
@@ -58,18 +58,22 @@ def wrong_score(env: Environment, task: Task, max_turns: int) -> Score:
 
 
 def with_reward(score: Score, env: Environment, task: Task, episode: Episode) -> Score:
-    """Named parts add up to the reward, unless one of them is called "reward"."""
+    """The score with the environment's own reward, if it has one."""
     if not env.reward:
         return score
-    value = resolve(env.reward(detached(task), detached(episode)))
+    return with_value(score, resolve(env.reward(detached(task), detached(episode))))
+
+
+def with_value(score: Score, value: Any) -> Score:
+    """Named parts add up to the reward, unless one of them is called "reward"."""
     if not isinstance(value, Mapping) or not value:
-        return dataclasses.replace(score, reward=_finite(value, "the reward"))
-    parts = {str(name): _finite(part, f"the part {name!r}") for name, part in value.items()}
+        return dataclasses.replace(score, reward=finite(value, "the reward"))
+    parts = {str(name): finite(part, f"the part {name!r}") for name, part in value.items()}
     reward = parts.pop("reward") if "reward" in parts else sum(parts.values())
     return dataclasses.replace(score, reward=reward, parts=parts)
 
 
-def _finite(value: Any, what: str) -> float:
+def finite(value: Any, what: str) -> float:
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not is_number or not abs(float(value)) <= _LARGEST_REWARD:
         raise ValueError(f"{what} is {value!r:.60}, and no finite number")

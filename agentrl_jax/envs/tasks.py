@@ -20,7 +20,7 @@ from agentrl_jax.data.order import shuffled, spread
 from agentrl_jax.data.records import as_record
 from agentrl_jax.data.sequences import Selection
 from agentrl_jax.data.tasks import ColumnOptions, Task, parse_tasks, read_tasks
-from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.environment import Environment, is_hosted
 from agentrl_jax.runs.settings import IN_PYTHON
 
 _log = logging.getLogger(__name__)
@@ -90,8 +90,8 @@ class Tasks:
         return choice | dataclasses.asdict(self.columns)
 
     def unanswered(self, env: Environment) -> Sequence[Task]:
-        """The listed tasks that lack an answer. A world needs none."""
-        return () if env.world else self._unanswered
+        """The listed tasks that lack an answer. A world, an agent or a program needs none."""
+        return () if env.world or is_hosted(env) else self._unanswered
 
     def usable_in(self, env: Environment, setting: str = "tasks") -> "Tasks":
         """Without the tasks that `env` cannot score, since they have no answer and it no reward.
@@ -117,6 +117,8 @@ class Tasks:
 
     def __len__(self) -> int:
         if self.generator:
+            if available := self.generator._held_out:
+                return min(self.limit or available, available)
             return self.limit or _GENERATED_EVAL_TASKS
         return len(self._chosen)
 

@@ -3,15 +3,17 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from agentrl_jax.base.copies import detached
-from agentrl_jax.base.errors import Halt, ToolError, blamed
+from agentrl_jax.base.errors import Halt, ToolError, UsageError, blamed
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.text.protocols import ToolSchema
+from agentrl_jax.text.protocols import ToolCall, ToolSchema
+from agentrl_jax.tools.tool import Tool, as_tool
 from agentrl_jax.tools.waiting import resolve
 
 ACTION = "action"  # The tool through which a policy acts, and that tool's one parameter.
@@ -43,6 +45,9 @@ class World(Protocol):
     Both methods may be async. They run under the deadline of a tool, for many worlds at once.
     Unless a world is forked by copy, its `close()` is called, if it has one. That happens only
     after a `reset`.
+
+    In place of `step`, it may have several actions with typed arguments: methods that are marked
+    with `@tool`, have docstrings, and return a `Step`.
     """
 
     def reset(self, task: Task, seed: int) -> str:
@@ -65,7 +70,7 @@ class Snapshot(NamedTuple):
     """
 
     opening: str
-    history: tuple[tuple[str, Step], ...]
+    history: tuple[tuple[ToolCall, Step], ...]
     ready: list[World]
 
     @property
@@ -90,19 +95,13 @@ class Worlds:
     idle_reward: float = -1.0
     unused: list[World] = dataclasses.field(default_factory=list)
 
-    def schema(self) -> ToolSchema:
-        """Of the tool through which the policy acts."""
+    def actions(self) -> dict[str, Tool]:
+        """By name, how the policy acts. Only their schemas and checks are used."""
         with blamed("Making the world"):
             world = self.make()
-            guide = getattr(world, "action_guide", None) or world.step.__doc__
+            tools = [_text_action(world)] if hasattr(world, "step") else _typed_actions(world)
         self.unused.append(world)
-        description = " ".join((guide or "Takes one action.").split())
-        parameters = {
-            "type": "object",
-            "properties": {ACTION: {"type": "string"}},
-            "required": [ACTION],
-        }
-        return ToolSchema(ACTION, description, parameters)
+        return {tool.schema.name: tool for tool in tools}
 
     def start(self, task: Task) -> Snapshot:
         """The snapshot before any action."""
@@ -119,7 +118,7 @@ class Worlds:
             self.leave(snapshot)
         return snapshot.opening
 
-    def advance(self, task: Task, snapshot: Snapshot, action: str) -> Snapshot:
+    def advance(self, task: Task, snapshot: Snapshot, action: ToolCall) -> Snapshot:
         """The snapshot after one more action."""
         world = self._restore(task, snapshot)
         with _closed_on_error(world):
@@ -156,7 +155,7 @@ class Worlds:
             step = self._step(world, action)
             if step != recorded:
                 raise Halt(
-                    f"A replay of the world diverged at action {number}, {action!r:.40}: "
+                    f"A replay of the world diverged at action {number}, {_shown(action):.60}: "
                     f"{step!r:.150} was {recorded!r:.150}. "
                     'Draw all its randomness from the seed of `reset`, or give it fork="copy".'
                 )
@@ -172,9 +171,12 @@ class Worlds:
                 raise Halt(f"A world's reset must return text, not {opening!r:.80}.")
         return world, opening
 
-    def _step(self, world: World, action: str) -> Step:
+    def _step(self, world: World, action: ToolCall) -> Step:
         try:
-            step = resolve(world.step(action))
+            if hasattr(world, "step"):
+                step = resolve(world.step(str(action.arguments[ACTION])))
+            else:
+                step = resolve(getattr(world, action.name)(**copy.deepcopy(action.arguments)))
         except ToolError as rejection:
             return Step(f"Error: {rejection.reason}", self.idle_reward, invalid=True)
         if not isinstance(step, Step) or not isinstance(step.observation, str):
@@ -182,6 +184,44 @@ class Worlds:
         if not math.isfinite(step.reward):
             raise ValueError(f"the reward is {step.reward}")
         return step
+
+
+def _text_action(world: World) -> Tool:
+    guide = getattr(world, "action_guide", None) or world.step.__doc__
+    description = " ".join((guide or "Takes one action.").split())
+    parameters = {
+        "type": "object",
+        "properties": {ACTION: {"type": "string"}},
+        "required": [ACTION],
+    }
+
+    def check(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        if arguments.keys() != {ACTION}:
+            raise ValueError(f'its one argument is "{ACTION}"')
+        return arguments
+
+    return described_action(ToolSchema(ACTION, description, parameters), check)
+
+
+def _typed_actions(world: Any) -> list[Tool]:
+    """A world whose actions are only known at run time lists them as `action_tools`."""
+    if hasattr(world, "action_tools"):
+        return world.action_tools
+    methods = inspect.getmembers(type(world), lambda member: hasattr(member, "tool_options"))
+    if not methods:
+        raise UsageError("A world needs a method `step`, or methods that are marked with @tool.")
+    return [as_tool(getattr(world, name)) for name, _ in methods]
+
+
+def described_action(schema: ToolSchema, check: Callable = dict) -> Tool:
+    """An action as the policy knows it. `Worlds` performs it, so its function is never called."""
+    return Tool(schema, function=lambda task, arguments: None, check=check)
+
+
+def _shown(action: ToolCall) -> str:
+    if action.arguments.keys() == {ACTION}:
+        return repr(action.arguments[ACTION])
+    return f"{action.name}({dict(action.arguments)})"
 
 
 def _seed_of(task: Task) -> int:

@@ -30,6 +30,7 @@ from agentrl_jax.rollout.engine import Engine, step_key
 from agentrl_jax.rollout.failures import ADVICE, as_wrong
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.options import USUAL_SLOTS, EngineOptions
+from agentrl_jax.rollout.policies import Policies, Weights
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.rollout.together import grow_together
 from agentrl_jax.serving.loop import Played, Server, play
@@ -67,7 +68,7 @@ def evaluate(
     env: Environment | Program,
     tasks: Tasks | Iterable[Task],
     *,
-    weights: Params | None = None,
+    weights: Weights | None = None,
     frozen: Mapping[str, Params] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -96,7 +97,7 @@ def evaluate(
     limits = {name: options[name] for name in names_of(Limits) if name in options}
     program = arguments.as_program(model, env, limits, options.get("chat_template_args"))
     if weights is not None:
-        arguments.check_weights(weights, model.config)
+        arguments.check_policies(weights, model.config, program)
     check_predictions(settings.predictions, [tasks.files] if isinstance(tasks, Tasks) else [])
 
     evaluator = Evaluator(
@@ -109,7 +110,8 @@ def evaluate(
         frozen=arguments.as_frozen(frozen, model, program),
     )
     if weights is None:
-        weights = model.weights()
+        own = model.weights()
+        weights = Policies(own, dict.fromkeys(program.other_policies, own))
     with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
         evaluation = evaluator(weights, settings.seed, advance)
     write_predictions(settings.predictions, evaluation.predictions)
@@ -157,7 +159,7 @@ class Evaluator:
         )
 
     def __call__(
-        self, weights: Params, seed: int = 0, on_task: Callable[[], None] = lambda: None
+        self, weights: Weights, seed: int = 0, on_task: Callable[[], None] = lambda: None
     ) -> Evaluation:
         """All hosts must call it. Each calls `on_task` for the tasks of its share."""
         weights = self._model.replicas.share(weights)

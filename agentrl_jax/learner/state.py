@@ -1,12 +1,15 @@
 """What training changes."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.rollout.policies import Policies, Weights
 
 VALUE_HEAD = "value_head"  # [D + 1] weights, and a bias, on the policy's last hidden state.
 
@@ -21,11 +24,18 @@ class TrainState(NamedTuple):
         "value_head". The weights under "layers" have a leading axis over the layers.
       optimizer: the optax state.
       reference: the starting weights, if the objective or an adapter needs them.
+      others: if roles train more policies, the state of each by its name. They share `reference`.
     """
 
     params: Params
     optimizer: optax.OptState
     reference: Params | None = None
+    others: Mapping[str, "TrainState"] = {}
+
+    def of(self, policy: str) -> "TrainState":
+        """The state of one policy alone."""
+        own = self if policy == POLICY else self.others[policy]
+        return TrainState(own.params, own.optimizer, self.reference)
 
     @property
     def base(self) -> Params | None:
@@ -41,6 +51,12 @@ class TrainState(NamedTuple):
     def policy(self) -> Params:
         """The weights to sample and score with, including any adapter. Nothing is copied."""
         return {name: x for name, x in self.with_critic.items() if name != VALUE_HEAD}
+
+    @property
+    def policies(self) -> Weights:
+        """`policy`, together with the weights of any `others`."""
+        others = {name: self.of(name).policy for name in self.others}
+        return Policies(self.policy, others) if others else self.policy
 
     def __repr__(self) -> str:
         def count(arrays: Any) -> str:

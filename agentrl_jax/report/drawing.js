@@ -62,7 +62,7 @@ function boxText(node) {
   const advantage = signed(node.advantage);
   if (room < advantage.length) return node.advantage > 0 ? "+" : node.advantage < 0 ? "-" : "";
   if (room < advantage.length + 4) return advantage;
-  const text = `${advantage} ${gist(node)}`;
+  const text = `${advantage} ${node.role ? node.role + ": " : ""}${gist(node)}`;
   return text.length > room ? text.slice(0, room - 1) + "…" : text;
 }
 
@@ -74,9 +74,11 @@ function facts(node) {
   const branching = node.children.length > 1 ? [branchText(node)] : [];
   if (node.parent === null) return ["Prompt", ...branching];
   const found = [`Turn ${node.path.length - 1}`, `advantage ${signed(node.advantage)}`];
+  if (node.role) found.splice(1, 0, node.role);
   found.push(`value ${fixed(node.value)}`, `entropy ${fixed(node.entropy)}`);
   if (node.fresh) found.push("new context");
   if (node.turn_reward) found.push(`turn reward ${fixed(node.turn_reward)}`);
+  if (isKnown(node.call_reward)) found.push(`call reward ${fixed(node.call_reward)}`);
   if (node.isEnd) found.push(`reward ${rewardText(node)}`);
   return [...found, ...branching];
 }

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.playing import program_for
 from agentrl_jax.agents.program import Program
-from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import json_object
 from agentrl_jax.base.options import Group, names_of, refuse_unknown
@@ -21,6 +21,7 @@ from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.policies import as_policies
 
 
 def check_model(model: Any) -> None:
@@ -73,15 +74,19 @@ def as_program(
     if defaults and defaults.get("rebuild_context") and env.context is None:
         env = dataclasses.replace(env, context=from_memory)
     chat = model.chat.with_arguments(json_object(chat_template_args, "chat_template_args"))
-    return Rules(env, chat, as_group(Limits, limits, "limits", defaults), model.config.context)
+    return program_for(
+        env, chat, as_group(Limits, limits, "limits", defaults), model.config.context
+    )
 
 
 def as_frozen(frozen: Any, model: Model, program: Program) -> dict[str, Params]:
     """The weights of frozen roles, on the devices."""
-    if frozen is None:
-        return {}
-    if not isinstance(frozen, Mapping):
+    if frozen is not None and not isinstance(frozen, Mapping):
         raise UsageError(f"`frozen` must be a dictionary of weights by role, not {_brief(frozen)}.")
+    frozen = dict(frozen or {})
+    for role, source in program.frozen_models.items():
+        if role not in frozen:
+            frozen[role] = frozen_weights(role, source, model)
     for role, weights in frozen.items():
         if role not in program.roles:
             roles = ", ".join(program.roles)
@@ -89,6 +94,32 @@ def as_frozen(frozen: Any, model: Model, program: Program) -> dict[str, Params]:
         check_weights(weights, model.config, f"frozen[{role!r}]")
     roles_in_order = [role for role in program.roles if role in frozen]  # The same on every host.
     return {role: model.replicas.share(frozen[role]) for role in roles_in_order}
+
+
+def frozen_weights(role: str, source: Any, model: Model) -> Params:
+    """The weights of a role's own model, in the form that the policy's programs take."""
+    if not isinstance(source, Model):
+        raise UsageError(f"Give the role {role!r} its model as load_model({source!r}).")
+    has_same_tokens = source.chat.tokenizer.token_texts() == model.chat.tokenizer.token_texts()
+    adapter: Any = {"lora_rank": model.config.lora_rank, "lora_alpha": model.config.lora_alpha}
+    if not has_same_tokens or dataclasses.replace(source.config, **adapter) != model.config:
+        raise UsageError(
+            f"The model of the role {role!r} has another shape or tokenizer than `model`. "
+            "Serve it, and give the role a `script` that asks that server."
+        )
+    return dataclasses.replace(model, read_params=source.read_params).weights()
+
+
+def check_policies(weights: Any, config: ModelConfig, program: Program) -> None:
+    """Raises unless there are weights for each policy that the program trains."""
+    policies = as_policies(weights)
+    if sorted(policies.others) != program.other_policies:
+        raise UsageError(
+            f"These roles train several policies ({', '.join(program.other_policies)} and the "
+            "main one). Only train() and the command `agentrl eval` keep weights for each."
+        )
+    for each in (policies.main, *policies.others.values()):
+        check_weights(each, config)
 
 
 def as_task_list(tasks: Any) -> list[Task]:

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from agentrl_jax.agents.program import POLICY
 from agentrl_jax.base.arguments import expect, wrong_type
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.models.layers.truncation import NO_TRUNCATION, Truncation
+from agentrl_jax.rollout.call_rewards import CALL_REWARD, HAS_CALL_REWARD
 from agentrl_jax.runs.drawing import printable, tree_html
 from agentrl_jax.tree.tree import Decode, Tree
+from agentrl_jax.tree.turns import ROOT
 
 Columns = Mapping[str, np.ndarray]
 ADVANTAGE = "advantage"  # A token's is the sum of the columns of this name on all three levels.
@@ -46,6 +49,7 @@ class Rollout:
       decode: turns token ids into text.
       failures: by leaf, the `error` of a tool, a world or a reward. A sampler takes these leaves
         out of the tree.
+      roles: the names of the roles that `Turns.role` numbers.
     """
 
     task: Task
@@ -57,6 +61,21 @@ class Rollout:
     per_row: Columns = dataclasses.field(default_factory=dict)
     decode: Decode | None = None
     failures: Mapping[int, Failure] = dataclasses.field(default_factory=dict)
+    roles: tuple[str, ...] = (POLICY,)
+
+    def turns_of(self, role: str) -> list[int]:
+        """The nodes in which a role spoke."""
+        number = self.roles.index(role)
+        turns = [node for node in self.tree.paths if node != ROOT]
+        return [node for node in turns if self.tree.data["role"][node] == number]
+
+    def call_rewards(self) -> dict[int, float]:
+        """By node, the rewards that were given to single calls."""
+        notes = self.tree.annotations
+        if HAS_CALL_REWARD not in notes:
+            return {}
+        rewarded = [node for node in self.tree.paths if notes[HAS_CALL_REWARD][node]]
+        return {node: float(notes[CALL_REWARD][node]) for node in rewarded}
 
     def turn_advantages(self) -> np.ndarray:
         """[N] each turn's advantage, plus the mean of those of the rows that have it."""
@@ -70,12 +89,17 @@ class Rollout:
     def described(self) -> dict[str, Any]:
         """The tree as JSON, with its text, and its credit if it has been given."""
         nodes = self.tree.described(self.decode)["nodes"]
+        call_rewards = self.call_rewards()
         for node in nodes:
             if episode := self.episodes.get(node["id"]):
                 node["reward"] = float(self.tree.reward[node["id"]])
                 node["end"] = episode.end
             if score := self.scores.get(node["id"]):
                 node["score"] = dataclasses.asdict(score)
+            if len(self.roles) > 1 and node["id"] != ROOT:
+                node["role"] = self.roles[self.tree.data["role"][node["id"]]]
+            if node["id"] in call_rewards:
+                node["call_reward"] = call_rewards[node["id"]]
         if "value" in self.per_turn:
             advantages = self.turn_advantages()
             for node in nodes:

@@ -59,6 +59,11 @@ class WeightBytes(NamedTuple):
     whole: int
     sampled: int
 
+    @property
+    def of_a_policy(self) -> int:
+        """What each trained policy takes, beside any reference."""
+        return _TRAINED_COPIES * self.trained + self.sampled
+
 
 def pool_size(
     config: ModelConfig,
@@ -129,7 +134,7 @@ def _spare_bytes(config: ModelConfig, dtype: str, replicas: Replicas) -> float:
     if replicas.chip.platform == "cpu":
         return _SHARE_OF_CPU_MEMORY * memory
     copy = weight_bytes(config, dtype, replicas)
-    return _SHARE_WITH_WEIGHTS * memory - _TRAINED_COPIES * copy.trained - copy.whole - copy.sampled
+    return _SHARE_WITH_WEIGHTS * memory - copy.of_a_policy - copy.whole
 
 
 def _bytes(shapes: Any) -> int:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.models.decoder import Params
 from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout.batch import Batch
 from agentrl_jax.rollout.forest import Forest, Grown, Harvest
+from agentrl_jax.rollout.policies import Weights
 from agentrl_jax.rollout.replaying import Record, record_of, replay
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.rollout.together import merged, on_all_hosts
@@ -71,7 +71,7 @@ class CarryingSampler(Sampler):
 
     def grow_on(
         self,
-        weights: Params,
+        weights: Weights,
         carried: Sequence[Seat],
         next_positions: Callable[[int], Iterable[int]],
         key: np.ndarray,

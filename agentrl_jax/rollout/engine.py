@@ -17,6 +17,7 @@ from agentrl_jax.rollout.growing import Recipe
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.options import EngineOptions, decode_sizes
 from agentrl_jax.rollout.picking import Picker
+from agentrl_jax.rollout.policies import Weights, as_policies
 from agentrl_jax.rollout.runner import Runner
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.rollout.scheduler import Machinery, Scheduler
@@ -69,9 +70,10 @@ class Engine:
         self._version: int | None = None
         self._submissions = collections.deque[_Submission]()
 
-        if self._frozen:
+        if self._frozen or program.policies:
             copy = weight_bytes(config, dtype, replicas)
             reserved_bytes += len(self._frozen) * (copy.whole + copy.sampled)
+            reserved_bytes += len(program.other_policies) * copy.of_a_policy
         self.pool = pool_size(
             config, dtype, replicas, program, growth, options, most_trees, reserved_bytes
         )
@@ -89,12 +91,13 @@ class Engine:
             picker=Picker(growth),
             pool=self.pool,
             local_replicas=replicas.local().count,
-            roles=(None, *self._frozen),
+            stops=self._stops,
+            weights=(None, *program.other_policies, *self._frozen),
             decode_sizes=decode_sizes(self.pool.slots, replicas.chip.platform),
             deterministic=options.deterministic,
         )
 
-    def load(self, weights: Params, version: int = 0) -> None:
+    def load(self, weights: Weights, version: int = 0) -> None:
         """Makes a copy of the policy's weights for sampling, and allocates the KV pool.
 
         All hosts must call it.
@@ -103,7 +106,8 @@ class Engine:
           weights: on the devices.
           version: recorded in each turn that they sample.
         """
-        self.runner.load(weights, self._frozen)
+        policies = as_policies(weights)
+        self.runner.load(policies.main, {**policies.others, **self._frozen})
         self._version = version
 
     def submit(

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from agentrl_jax.agents.program import (
     CONTINUE,
+    WITHDRAWN,
+    Context,
     Finish,
     Mode,
     Program,
@@ -21,6 +23,7 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.rollout.batch import Failure, Rollout
+from agentrl_jax.rollout.call_rewards import CallRewards
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.stopping import StopAutomaton
 from agentrl_jax.rollout.turn import Drawn, Equals, Turn
@@ -116,7 +119,8 @@ class GrowingTree:
         self._episodes: dict[int, Episode] = {}
         self._scores: dict[int, Score] = {}
         self._failures: dict[int, Failure] = {}
-        root = Turn(ROOT, Node(NO_PARENT), frozen_role=self._if_frozen(self._program.roles[0]))
+        self._call_rewards = CallRewards()
+        root = Turn(ROOT, Node(NO_PARENT), weights=self._weights_of(self._program.roles[0]))
         self.turns = {ROOT: root}
         self.open = {ROOT: root}
 
@@ -141,7 +145,7 @@ class GrowingTree:
     def add_drawn(self, turn: Turn, drawn: Drawn) -> bool:
         """Appends sampled tokens. If they end a segment, resumes the program and returns True."""
         self.events.append(Draw(turn.id, drawn))
-        if turn.frozen_role is None:
+        if turn.is_trained:
             _add_head_entropy(turn.node, drawn.top_entropies)
             turn.node.add_sampled(drawn.tokens, drawn.logprobs)
         else:
@@ -165,7 +169,7 @@ class GrowingTree:
         for turn in self.open.values():
             if any(turn.node.sampled):
                 turn.handovers += (len(turn.node.tokens),)
-            elif turn.id != ROOT and turn.frozen_role is None:
+            elif turn.id != ROOT and turn.is_trained:
                 turn.node.version = version
 
     def add_outcomes(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
@@ -196,7 +200,10 @@ class GrowingTree:
     def freeze(self) -> Rollout:
         tree = Tree.build(self._nodes(), self._node_slots)
         failures = dict(sorted(self._failures.items()))
-        return Rollout(self._task, tree, self._episodes, self._scores, failures=failures)
+        roles = self._program.roles
+        return Rollout(
+            self._task, tree, self._episodes, self._scores, failures=failures, roles=roles
+        )
 
     @property
     def _node_slots(self) -> int:
@@ -221,7 +228,7 @@ class GrowingTree:
             self._close(turn, transition)
             return
         if isinstance(transition.request, Sample):
-            self._check_goes_on(turn, transition.request)
+            self._check_or_cast(turn, transition.request)
         self._act_on(turn, transition)
 
     def _is_cut_after(self, turn: Turn) -> bool:
@@ -269,37 +276,41 @@ class GrowingTree:
         level = 0 if begins_attempt else parent.level + 1
         if level >= self._program.depth:
             raise Halt(f"The program took more turns than its depth, {self._program.depth}.")
-        request = parent.sequel.request
-        if isinstance(request, Sample):
-            role = request.role
-            context = request.context
-        else:
-            role = self._program.roles[parent.node.role]
-            context = CONTINUE
-        if role not in self._program.roles:
-            raise Halt(f"The program asked for the role {role!r}, which is not among its roles.")
-
-        node = Node(parent.id, context=NO_CONTEXT, role=self._program.roles.index(role))
-        node.data = {**path, "state": parent.next_state}
-        node.add_given(context.tokens)
         turn = Turn(
             id=1 + path["path"] * self._program.depth + level,
-            node=node,
+            node=Node(parent.id, data={**path, "state": parent.next_state}),
             parent=parent,
-            frozen_role=self._if_frozen(role),
             level=level,
             state=parent.sequel.state,
         )
-        if turn.frozen_role is None:
-            node.version = self._version
-        if context.turn is not None:
-            self._continue(parent if context.turn == -1 else parent.path()[context.turn], turn)
+        request = parent.sequel.request
+        if isinstance(request, Sample):
+            self._cast(turn, request.role, request.context)
+        else:
+            self._cast(turn, self._program.roles[parent.node.role], CONTINUE)
         self.turns[turn.id] = turn
         self.open[turn.id] = turn
         return turn
 
+    def _cast(self, turn: Turn, role: str, context: Context) -> None:
+        """Gives a turn that has no tokens its role and its context."""
+        assert turn.parent
+        if role not in self._program.roles:
+            raise Halt(f"The program asked for the role {role!r}, which is not among its roles.")
+        turn.weights = self._weights_of(role)
+        turn.is_trained = role not in self._recipe.frozen_roles
+        turn.start_afresh()
+        turn.node.role = self._program.roles.index(role)
+        turn.node.version = self._version if turn.is_trained else 0
+        turn.node.context = NO_CONTEXT
+        turn.node.add_given(context.tokens)
+        if context.turn == -1:
+            self._continue(turn.parent, turn)
+        elif context.turn is not None:
+            self._continue(turn.parent.path()[context.turn], turn)
+
     def _continue(self, earlier: Turn, turn: Turn) -> None:
-        if earlier.frozen_role != turn.frozen_role:
+        if earlier.weights != turn.weights:
             raise Halt(
                 "A turn cannot continue a context that other weights have read. "
                 "Give it those tokens in a context of its own."
@@ -328,11 +339,16 @@ class GrowingTree:
         turn.budget = request.budget
         turn.segment_start = len(turn.node.tokens)
         turn.stop_state = self._recipe.stops.first_state(request.stops)
+        turn.stop_strings = request.stop_strings
         self._requests.append(turn)
 
     def _finish(self, turn: Turn, finish: Finish) -> None:
         del self.open[turn.id]
         if turn.id == ROOT:
+            self.rounds_left = 0
+            return
+        if finish.reason == WITHDRAWN:
+            del self.turns[turn.id]
             self.rounds_left = 0
             return
         self._episodes[turn.id] = dataclasses.replace(finish.episode, end=finish.reason)
@@ -341,20 +357,25 @@ class GrowingTree:
             self._failures[turn.id] = Failure(finish.error, self._program.wrong_score(self._task))
             return
         self._scores[turn.id] = score
+        self._call_rewards.add(turn, finish.call_rewards)
         turn.node.reward = 0.0 if math.isnan(score.reward) else score.reward
         turn.node.data["ended"] = True
         if not score.well_formed:
             turn.node.data["invalid"] = True
 
-    def _check_goes_on(self, turn: Turn, request: Sample) -> None:
+    def _check_or_cast(self, turn: Turn, request: Sample) -> None:
+        """For a request that opens no turn."""
+        if turn.id != ROOT and not turn.node.tokens:
+            self._cast(turn, request.role, request.context)
+            return
         role = self._program.roles[turn.node.role]
         if turn.id == ROOT or request.role != role or request.context != CONTINUE:
             raise Halt(
                 "A program must open a turn to sample at first, or in a new role or context."
             )
 
-    def _if_frozen(self, role: str) -> str | None:
-        return role if role in self._recipe.frozen_roles else None
+    def _weights_of(self, role: str) -> str | None:
+        return role if role in self._recipe.frozen_roles else self._program.policies.get(role)
 
 
 def _add_head_entropy(node: Node, top_entropies: Sequence[float]) -> None:

@@ -42,6 +42,7 @@ def rollout_metrics(
         "merged_samples": (drawn_tokens - counts["decoded_tokens"]) / max(drawn_tokens, 1),
         "slot_use": counts["decoded_tokens"] / max(counts["slot_steps"], 1),
         **failure_counts(failed_ends),
+        **_by_role(rollouts),
     }
 
 
@@ -85,6 +86,24 @@ def named_values(score: Score) -> dict[str, float]:
     """A score's numbers under the names of their metrics."""
     parts = {f"reward_{name}": value for name, value in score.parts.items()}
     return {"reward": score.reward, "em": score.em, "f1": score.f1, **parts}
+
+
+def _by_role(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Of each role that has spoken, if the program has several."""
+    roles = rollouts[0].roles if rollouts else ()
+    metrics: dict[str, float] = {}
+    for role in roles if len(roles) > 1 else ():
+        tokens, rewards = [], []
+        for rollout in rollouts:
+            turns = rollout.turns_of(role)
+            tokens += rollout.tree.sampled_counts[turns].tolist()
+            rewards += [x for node, x in rollout.call_rewards().items() if node in turns]
+        if tokens:
+            metrics[f"role_{role}_calls"] = len(tokens)
+            metrics[f"role_{role}_tokens"] = sum(tokens)
+        if rewards:
+            metrics[f"role_{role}_reward"] = mean(rewards)
+    return metrics
 
 
 def _has_equal_rewards(rollout: Rollout) -> bool:

@@ -47,7 +47,8 @@ class Queue:
 
     def add(self, tree: GrowingTree, turn: Turn, *, may_have_equals: bool = True) -> None:
         """Queues a turn that has tokens to sample."""
-        key = (tree, turn.text(), turn.stop_state, turn.budget) if may_have_equals else None
+        limits = (turn.stop_state, turn.stop_strings, turn.budget)
+        key = (tree, turn.text(), limits) if may_have_equals else None
         if key in self._by_key:
             self._by_key[key].turns.append(turn)
             return

@@ -29,7 +29,7 @@ class Runner:
     """Holds the sampling weights and the cache from `load` until `unload`.
 
     `prefill` and `decode` pad each replica's work to `size` slots, and involve no other host. They
-    run on the weights of `frozen_role`, or without one on the policy's.
+    run on the weights with a given `name`, or without one on the main policy's.
     """
 
     def __init__(
@@ -74,13 +74,13 @@ class Runner:
         )
 
     def load(
-        self, policy: decoder.Params, frozen: Mapping[str, decoder.Params] | None = None
+        self, policy: decoder.Params, others: Mapping[str, decoder.Params] | None = None
     ) -> None:
-        """Reshards the policy's weights, and those of frozen roles. All hosts must call it."""
+        """Reshards the main policy's weights, and any others by name. All hosts must call it."""
         self.unload()
         self._weights[None] = self._for_sampling(policy)
-        for role, weights in (frozen or {}).items():
-            self._weights[role] = self._for_sampling(weights)
+        for name, weights in (others or {}).items():
+            self._weights[name] = self._for_sampling(weights)
         self._cache = self._empty_cache()
 
     def unload(self) -> None:
@@ -104,24 +104,24 @@ class Runner:
                     targets[replica, i] = target
             self._cache = self._copy(self._cache, sources, targets)
 
-    def prefill(self, work: Work, size: int, frozen_role: str | None = None) -> None:
+    def prefill(self, work: Work, size: int, name: str | None = None) -> None:
         """Caches the slots' inputs, in `size` chunks. It does not wait for the devices."""
         arrays = stack([self._prefill_slots(slots, size) for slots in work])
-        self._cache = self._prefill(self._weights[frozen_role], self._cache, arrays)
+        self._cache = self._prefill(self._weights[name], self._cache, arrays)
 
     def decode(
-        self, work: Work, size: int, key: np.ndarray, frozen_role: str | None
+        self, work: Work, size: int, key: np.ndarray, name: str | None
     ) -> list[list[list[Drawn]]]:
         """Samples new tokens, and returns them by replica, by slot and by path."""
-        by_replica = unstack(self.start_decode(work, size, key, frozen_role))
+        by_replica = unstack(self.start_decode(work, size, key, name))
         return [_read(slots, decoded) for slots, decoded in zip(work, by_replica, strict=True)]
 
     def start_decode(
-        self, work: Work, size: int, key: np.ndarray, frozen_role: str | None = None
+        self, work: Work, size: int, key: np.ndarray, name: str | None = None
     ) -> programs.Decoded:
         """Runs the program, and leaves its result on the devices."""
         slots, paths = stack([self._decode_slots(slots, size) for slots in work])
-        weights = self._weights[frozen_role]
+        weights = self._weights[name]
         self._cache, decoded = self._decode(
             weights, self._stop_table, key, self._cache, slots, paths
         )

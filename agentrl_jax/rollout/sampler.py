@@ -3,17 +3,18 @@
 import collections
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.playing import EnvProgram
 from agentrl_jax.agents.program import Mode, Program
-from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.arguments import whole_number
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import build, names_of, refuse_unknown
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import Environment, refuse_side_effects
+from agentrl_jax.envs.environment import Environment, is_hosted, leaves_of, refuse_side_effects
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout import arguments
@@ -23,9 +24,11 @@ from agentrl_jax.rollout.failures import without_failures
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.metrics import rollout_metrics
 from agentrl_jax.rollout.options import EngineOptions
+from agentrl_jax.rollout.policies import Weights
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.rollout.together import grow_together
 
+_log = logging.getLogger(__name__)
 _MOST_OVERLONG_IN_A_ROW = 1000
 
 
@@ -49,6 +52,7 @@ class Sampler:
       program: plays each path.
       growth: sized for the program.
       sampling, options: the settings in use.
+      frozen: by role, on the devices.
     """
 
     def __init__(
@@ -75,9 +79,9 @@ class Sampler:
             model, env, limits, options.get("chat_template_args"), growth.defaults
         )
         self.growth = growth.sized(self.program.depth)
-        if isinstance(self.program, Rules):
+        if isinstance(self.program, EnvProgram):
             _check_allows(self.program.env, self.growth)
-        self._frozen = arguments.as_frozen(frozen, model, self.program)
+        self.frozen = arguments.as_frozen(frozen, model, self.program)
         self._engine: Engine | None = None
         self._reserved_trees = 0
         self._other_bytes = 0
@@ -108,14 +112,14 @@ class Sampler:
             self.options,
             most_trees=trees,
             reserved_bytes=other_bytes,
-            frozen=self._frozen,
+            frozen=self.frozen,
         )
         self._reserved_trees = trees
         self._other_bytes = other_bytes
 
     def grow(
         self,
-        weights: Params,
+        weights: Weights,
         tasks: Sequence[Task],
         key: Any,
         *,
@@ -137,7 +141,7 @@ class Sampler:
           The trees in the order of their tasks, without the paths in which a tool, a world or
           the reward failed. The metric "failed_episodes" counts those.
         """
-        arguments.check_weights(weights, self.model.config)
+        arguments.check_policies(weights, self.model.config, self.program)
         tasks = arguments.as_task_list(tasks)
         key = arguments.as_raw_key(key)
         version = whole_number(version, "version", low=0)
@@ -201,5 +205,10 @@ def _refuse_misplaced(options: Mapping[str, Any]) -> None:
 def _check_allows(env: Environment, growth: Growth) -> None:
     if growth.rounds:
         refuse_side_effects(env)
+    if growth.rounds and not growth.retries and any(map(is_hosted, leaves_of(env))):
+        _log.warning(
+            "A branch runs the agent again, so its tools run again too. If they must not, pass "
+            "`agent_replay=false` and a chain method, such as `method=grpo`."
+        )
     if growth.rounds and growth.retries and env.feedback is None:
         raise UsageError("This method retries, so it needs an environment with `feedback`.")

@@ -18,6 +18,7 @@ from agentrl_jax.rollout.programs import DECODE_STEPS, path_capacity
 from agentrl_jax.rollout.runner import Runner
 from agentrl_jax.rollout.slots import Slot, first_chunks
 from agentrl_jax.rollout.station import Station
+from agentrl_jax.rollout.stopping import StopAutomaton
 
 _STEPS_WHILE_WAITING = 8  # Per decode call, while a tool's answer could fill an empty slot.
 _PREFILL_PADDING = 1.5  # The most rows that a prefill call has for each one with work.
@@ -25,13 +26,14 @@ _NAP_SECONDS = 0.001
 
 
 class Machinery(NamedTuple):
-    """What an engine keeps from one harvest to the next. `roles` name its sets of weights."""
+    """What an engine keeps from one harvest to the next. `weights` are as in `Turn.weights`."""
 
     runner: Runner
     picker: Picker
     pool: PoolSize
     local_replicas: int
-    roles: Sequence[str | None]
+    stops: StopAutomaton
+    weights: Sequence[str | None]
     decode_sizes: Sequence[int]
     deterministic: bool
 
@@ -55,7 +57,7 @@ class Scheduler:
         self._others = harvest.others
         self._harvested: dict[int, Rollout] = {}
         self._stations = [
-            Station(machinery.pool, machinery.roles, self._on_eviction)
+            Station(machinery.pool, machinery.weights, self._on_eviction)
             for _ in range(machinery.local_replicas)
         ]
         self._homes: dict[GrowingTree, Station] = {}
@@ -64,7 +66,7 @@ class Scheduler:
     def run(self) -> Grown:
         while self._due or self._others:
             self.admit()
-            had_work = [self.work(role) for role in self._machinery.roles]
+            had_work = [self.work(weights) for weights in self._machinery.weights]
             self.take_outcomes(wait=not any(had_work))
             self.branch_or_harvest()
         self.take_outcomes(wait=False)  # A deterministic engine leaves no job running.
@@ -85,32 +87,32 @@ class Scheduler:
             self._homes[tree].admit(tree)
         self.take_outcomes(wait=False)
 
-    def work(self, role: str | None) -> bool:
-        """Makes one device call with a role's weights, and returns whether there was any to make.
+    def work(self, weights: str | None) -> bool:
+        """Makes one device call with the named weights, and returns whether there was any to make.
 
         Prefill waits, and piles up, for as long as decoding can fill every slot.
         """
-        queues = [station.queues[role] for station in self._stations]
+        queues = [station.queues[weights] for station in self._stations]
         prefills = [queue.prefills(PREFILL_SIZES[-1]) for queue in queues]
         has_empty_slots = [queue.ready < self._machinery.pool.slots for queue in queues]
         if any(
             slots and is_empty for slots, is_empty in zip(prefills, has_empty_slots, strict=True)
         ):
-            self.prefill(prefills, role)
+            self.prefill(prefills, weights)
         elif any(queue.ready for queue in queues):
             expects_more = self._forest.executor.pending and any(has_empty_slots)
-            self.decode(_STEPS_WHILE_WAITING if expects_more else DECODE_STEPS, role)
+            self.decode(_STEPS_WHILE_WAITING if expects_more else DECODE_STEPS, weights)
         else:
             return False
         return True
 
     @jax.profiler.annotate_function
-    def prefill(self, work: Sequence[list[Slot]], role: str | None) -> None:
+    def prefill(self, work: Sequence[list[Slot]], weights: str | None) -> None:
         """Queues a call on the devices, and does not wait for it."""
         chunks = max(sum(slot.chunks for slot in slots) for slots in work)
         size = max(size for size in PREFILL_SIZES if size <= _PREFILL_PADDING * chunks)
         work = self._reserve([first_chunks(slots, size) for slots in work])
-        self._machinery.runner.prefill(work, size, role)
+        self._machinery.runner.prefill(work, size, weights)
         for station, slots in zip(self._stations, work, strict=True):
             for slot in slots:
                 station.pool.commit(slot, slot.end)
@@ -119,23 +121,25 @@ class Scheduler:
             self._gather_while_busy()
 
     @jax.profiler.annotate_function
-    def decode(self, steps: int, role: str | None) -> None:
+    def decode(self, steps: int, weights: str | None) -> None:
         """Samples up to `steps` tokens for the most urgent turns of each replica."""
-        queues = [station.queues[role] for station in self._stations]
+        queues = [station.queues[weights] for station in self._stations]
         most = self._machinery.pool.slots
         work = self._reserve(
             [queue.take_decodes(most, path_capacity(most), steps) for queue in queues]
         )
         size = self._decode_size(work)
-        results = self._machinery.runner.decode(work, size, self._key, role)
-        decoded, drawn = [0], 0
+        results = self._machinery.runner.decode(work, size, self._key, weights)
+        counts = self._forest.counts
+        decoded = [0]
         for station, slots, result in zip(self._stations, work, results, strict=True):
-            for slot, by_path in zip(slots, result, strict=True):
+            for slot, untrimmed in zip(slots, result, strict=True):
+                turns = (slot.turn, *slot.followers)
+                by_path = list(map(self._machinery.stops.trimmed, turns, untrimmed))
                 station.take_drawn(slot, by_path)
                 decoded.append(len(by_path[0].tokens))
-                drawn += sum(len(path.tokens) for path in by_path)
-        counts = self._forest.counts
-        counts["sampled_tokens" if role is None else "frozen_tokens"] += drawn
+                kind = "sampled_tokens" if slot.turn.is_trained else "frozen_tokens"
+                counts[kind] += sum(len(path.tokens) for path in by_path)
         counts["decoded_tokens"] += sum(decoded)
         counts["slot_steps"] += len(work) * size * max(decoded)
 

@@ -15,17 +15,17 @@ class Station:
 
     Attributes:
       pool: has the trees.
-      queues: by frozen role, and under None for the policy's weights.
+      queues: by the name of the weights, as in `Turn.weights`.
     """
 
     def __init__(
         self,
         size: PoolSize,
-        roles: Iterable[str | None],
+        weights: Iterable[str | None],
         on_eviction: Callable[[GrowingTree], None],
     ):
         self.pool = Pool(size, self._evicted)
-        self.queues = {role: Queue(self.pool) for role in roles}
+        self.queues = {name: Queue(self.pool) for name in weights}
         self._on_eviction = on_eviction
 
     def admit(self, tree: GrowingTree) -> None:
@@ -51,12 +51,12 @@ class Station:
             if has_ended_segment:
                 self.follow(tree, turn)
             else:
-                queue = self.queues[turn.frozen_role]
+                queue = self.queues[turn.weights]
                 queue.add(tree, turn, may_have_equals=bool(slot.followers))
 
     def _enqueue(self, tree: GrowingTree, turns: Iterable[Turn]) -> None:
         for turn in turns:
-            self.queues[turn.frozen_role].add(tree, turn)
+            self.queues[turn.weights].add(tree, turn)
 
     def _evicted(self, tree: GrowingTree) -> None:
         for queue in self.queues.values():

@@ -1,10 +1,17 @@
 """One stop automaton for all the ways in which a program's segments can end."""
 
+import bisect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from agentrl_jax.agents.program import Program, Stops
 from agentrl_jax.base.errors import Halt
 from agentrl_jax.text.stops import STOPPED, stop_table
+
+if TYPE_CHECKING:  # A peer of the benchmarks uses the automaton without JAX.
+    from agentrl_jax.rollout.turn import Drawn, Turn
 
 
 class StopAutomaton:
@@ -16,6 +23,7 @@ class StopAutomaton:
 
     def __init__(self, program: Program, vocab_size: int):
         token_texts = program.tokenizer.token_texts() if program.tokenizer else []
+        self._tokenizer = program.tokenizer
         self._first_states: dict[Stops, int] = {}
         tables = []
         first_state = 0
@@ -31,3 +39,27 @@ class StopAutomaton:
         if stops not in self._first_states:
             raise Halt(f"The program asked for {stops}, which is not among its stops.")
         return self._first_states[stops]
+
+    def trimmed(self, turn: "Turn", drawn: "Drawn") -> "Drawn":
+        """What was drawn, up to the token that completes one of the turn's own `stop_strings`."""
+        if not turn.stop_strings:
+            return drawn
+        earlier = turn.node.tokens[turn.segment_start :]
+
+        def has_stopped(count: int) -> bool:
+            return self._holds_any(turn.stop_strings, [*earlier, *drawn.tokens[:count]])
+
+        if not has_stopped(len(drawn.tokens)):
+            return drawn
+        count = bisect.bisect_left(range(len(drawn.tokens)), True, key=has_stopped)
+        return drawn._replace(
+            tokens=drawn.tokens[:count],
+            logprobs=drawn.logprobs[:count],
+            stop_state=STOPPED,
+            top_entropies=drawn.top_entropies[:count],
+        )
+
+    def _holds_any(self, strings: Sequence[str], tokens: Sequence[int]) -> bool:
+        assert self._tokenizer
+        text = self._tokenizer.decode(tokens, special=True)
+        return any(string in text for string in strings)

@@ -10,18 +10,18 @@ from agentrl_jax.agents.program import Mode
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.progress import activity
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.models.decoder import Params
 from agentrl_jax.parallel import hosts, preemption
 from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.engine import Engine
 from agentrl_jax.rollout.forest import Grown
+from agentrl_jax.rollout.policies import Weights
 
 Result = TypeVar("Result")
 
 
 def grow_together(
     engine: Engine,
-    weights: Params,
+    weights: Weights,
     tasks: Sequence[Task],
     key: np.ndarray,
     mode: Mode,
@@ -48,7 +48,7 @@ def grow_together(
 
 
 def on_all_hosts(
-    engine: Engine, weights: Params, version: int, grow: Callable[[], Result]
+    engine: Engine, weights: Weights, version: int, grow: Callable[[], Result]
 ) -> list[Result]:
     """Calls `grow` while the engine has the weights loaded, and returns every host's result.
 

@@ -36,7 +36,8 @@ class Turn:
       parent: the turn before it on its path.
       seen: the originals of the turns whose tokens come before its own, in their order.
       original: once it has been continued, the first turn that was equal to it, or itself.
-      frozen_role: its role, if that samples with frozen weights. None: with the policy's.
+      weights: the name of those that sample it: a frozen role, or a policy. None: the main one.
+      is_trained: False for a frozen role.
       level: how many turns of its attempt came before it.
       carried: the last token of its context, if there is one.
       position: of its first input.
@@ -47,6 +48,7 @@ class Turn:
       budget: tokens that it may still sample in this segment. 0 while it waits, and once closed.
       segment_start: where in its tokens the segment began.
       stop_state: in the stop automaton.
+      stop_strings: those of the segment that the automaton does not know.
       handovers: how many tokens it had at each change of the weights that sample for it.
       pages: hold its context and its inputs, up to the position `cached`.
     """
@@ -56,7 +58,8 @@ class Turn:
     parent: "Turn | None" = None
     seen: tuple["Turn", ...] = ()
     original: "Turn | None" = None
-    frozen_role: str | None = None
+    weights: str | None = None
+    is_trained: bool = True
     level: int = 0
     carried: tuple[int, ...] = ()
     position: int = 0
@@ -67,6 +70,7 @@ class Turn:
     budget: int = 0
     segment_start: int = 0
     stop_state: int = 0
+    stop_strings: tuple[str, ...] = ()
     handovers: tuple[int, ...] = ()
     pages: list[int] = dataclasses.field(default_factory=list)
     cached: int = 0
@@ -99,7 +103,13 @@ class Turn:
 
     def text(self) -> Hashable:
         """Equal for two turns of a tree if the same weights have read the same tokens in both."""
-        return self.frozen_role, self.seen[-1:], tuple(self.node.tokens)
+        return self.weights, self.seen[-1:], tuple(self.node.tokens)
+
+    def start_afresh(self) -> None:
+        """Makes it see no other turn."""
+        self.seen = ()
+        self.carried = ()
+        self.position = 0
 
     def continue_from(self, original: "Turn") -> None:
         """Makes it see the tokens of `original`, and all that it saw."""

@@ -8,7 +8,10 @@ from typing import Any
 from agentrl_jax.runs import settings
 from agentrl_jax.runs.folder import RunFolder
 
-_PRIVATE = ("run_dir", "mcp", "retriever_url", "judge_url", "judge_cache", "env_args")
+_PRIVATE = (
+    *("run_dir", "mcp", "retriever_url", "judge_url", "judge_cache"),
+    *("env_args", "agent_command", "roles"),
+)
 _FOLDER = re.compile(r"(?:^|(?<=,))(?:/|gs://)[^,]*/")
 _EVALUATION_SCORES = ("n", "em", "f1", "reward")
 _TRAINING_SCORES = ("reward", "em", "loss")

@@ -102,6 +102,8 @@ def _turn_line(node: Node) -> str:
     if node["advantage"] is not None:
         line += f" A {node['advantage']:+.2f}"
     sampled = "".join(part["text"] for part in node["parts"] if part["sampled"])
+    if node.get("role"):
+        sampled = f"{node['role']}: {sampled}"
     line += f"  {printable(sampled)}"
     if node["reward"] is not None:
         line += f"  reward {node['reward']:g}"
@@ -131,12 +133,16 @@ def _turn_html(node: Node, depth: int, largest_advantage: float) -> str:
 def _facts(node: Node, depth: int) -> list[str]:
     """A turn's numbers, as HTML."""
     facts = [f"turn {depth}", f"entropy {node['entropy']:.2f}"]
+    if node.get("role"):
+        facts.insert(1, f"<b>{html.escape(node['role'])}</b>")
     if node["value"] is not None:
         facts.append(f"value {node['value']:.2f}")
     if node["advantage"] is not None:
         facts.append(f"advantage {node['advantage']:+.2f}")
     if node["turn_reward"]:
         facts.append(f"turn reward {node['turn_reward']:g}")
+    if node.get("call_reward") is not None:
+        facts.append(f"call reward {node['call_reward']:g}")
     if node["reward"] is not None:
         facts.append(f"<b>reward {node['reward']:g}</b>")
     if node["end"]:

@@ -19,7 +19,7 @@ _OBJECT = re.compile(r'\{\s*"')
 _START_OF_CALL = re.compile(r'\{\s*"(name|type)"\s*:')
 _DECODER = json.JSONDecoder(strict=False)
 _NOT_JSON = ToolCall("", {}, "the call is not valid JSON")
-_STAND_IN = (
+STAND_IN = (
     "You can call these functions:\n<tools>\n{tools}\n</tools>\nWrite each call like this:\n"
     '<tool_call>\n{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}\n</tool_call>'
 )
@@ -41,7 +41,7 @@ class JsonProtocol:
     def __init__(self, chat: Chat, tools: Sequence[ToolSchema]):
         self._tools = [_offered(tool) for tool in tools]
         probing = chat.with_tools([_offered(_PROBE_TOOL)])
-        self._native = _PROBE_TOOL.name in probing.render([_QUESTION])
+        self._native = knows_tools(chat)
         self._tagged = not self._native or _writes_tags(probing)
         self._has_tool_role = self._native and probing.shows("tool")
         self._chat = chat.with_tools(self._tools) if self._native and tools else chat
@@ -51,7 +51,7 @@ class JsonProtocol:
         if self._native or not self._tools:
             return self._chat.prompt(messages)
         listed = (json.dumps(tool, ensure_ascii=False) for tool in self._tools)
-        system = _STAND_IN.format(tools="\n".join(listed))
+        system = STAND_IN.format(tools="\n".join(listed))
         if messages and messages[0]["role"] == "system":
             system = messages[0]["content"] + "\n\n" + system
             messages = messages[1:]
@@ -73,6 +73,15 @@ class JsonProtocol:
         separator = "\n" if self._tagged else "; "
         return [before + separator.join(map(self.write, calls))]
 
+    def opening(self, name: str | None) -> str:
+        """How any call begins, or one of the tool `name`. A reply that is given it makes a call."""
+        tag = "<tool_call>\n" if self._tagged else ""
+        return f'{tag}{{"name":' + (f" {json.dumps(name)}," if name else "")
+
+    def without_calls(self, text: str) -> str:
+        """What a reply with calls says beside them."""
+        return split_tagged_calls(text)[0] if self._tagged else ""
+
     def results(
         self, texts: Sequence[str], *, closed: bool, then: Sequence[Message] = ()
     ) -> list[int]:
@@ -92,6 +101,11 @@ class JsonProtocol:
             blocks = (f"<tool_response>\n{text}\n</tool_response>" for text in texts)
             known.append({"role": "user", "content": Quoted("\n".join(blocks))})
         return known
+
+
+def knows_tools(chat: Chat) -> bool:
+    """Whether the model's template shows the tools that it is given."""
+    return _PROBE_TOOL.name in chat.with_tools([_offered(_PROBE_TOOL)]).render([_QUESTION])
 
 
 def split_tagged_calls(text: str) -> tuple[str, list[ToolCall]]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from agentrl_jax.base.errors import Halt, described
 from agentrl_jax.tools import stalls
-from agentrl_jax.tools.waiting import DEADLINE, Deadline
+from agentrl_jax.tools.waiting import DEADLINE, LEFT_OPEN, Deadline
 
 _log = logging.getLogger(__name__)
 _MOST_WARNINGS = 5  # Per executor. The metrics count every failure.
@@ -83,6 +83,7 @@ class Executor:
         late = f"no answer within {timeout:g} s (see `tool_timeout`)"
         self._late = Outcome(error=late, timed_out=True)
         self._closed = False
+        self._left_open: set[Callable[[], None]] = set()
         self._watch = contextlib.ExitStack()
 
     def __enter__(self) -> "Executor":
@@ -96,6 +97,8 @@ class Executor:
                 call.deadline.at = -math.inf
         for _worker in range(self._workers):
             self._todo.put(None)
+        for close in self._left_open.copy():
+            close()
         self._watch.close()
 
     def submit(self, tag: Any, jobs: Sequence[Job], memo: Memo | None = None) -> None:
@@ -200,6 +203,7 @@ class Executor:
         return min((left[call] for call in left.keys() - late), default=self._timeout)
 
     def _work(self) -> None:
+        LEFT_OPEN.set(self._left_open)
         while True:
             call = self._todo.get()
             if call is None or self._closed:

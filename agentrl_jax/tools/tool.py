@@ -1,5 +1,6 @@
 """From a typed Python function with a docstring to a tool."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -8,7 +9,7 @@ import pickle
 import re
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Annotated, Any, NamedTuple, NotRequired, TypeVar
 
 from agentrl_jax.base.copies import detached
 from agentrl_jax.base.errors import Halt, ToolError, UsageError
@@ -22,6 +23,25 @@ Arguments = Mapping[str, Any]
 _ATTEMPTS = 4  # Of a tool that raises, all within one deadline.
 
 
+class EpisodeState(dict):
+    """What the tools of one episode remember. It is a dictionary, and starts empty.
+
+    A tool gets it through a parameter of this type, which the policy does not see. Each branch has
+    its own copy, so the values must be fit for `copy.deepcopy` and `pickle`. A call that raises
+    changes nothing. A reward finds the last state in `episode.state`.
+    """
+
+    def __init__(self, values: Mapping[str, Any] | None = None):
+        super().__init__(values or {})
+
+
+class Kept(NamedTuple):
+    """The result of a tool with state, and the state after it."""
+
+    result: str | ToolError
+    state: Mapping[str, Any]
+
+
 def tool(
     function: Any = None,
     /,
@@ -31,6 +51,8 @@ def tool(
     isolated: bool = False,
 ) -> Any:
     """Says how a tool may be run. A function needs this only if it sets one of these.
+
+    In a `World` without a `step`, it marks the methods that are actions.
 
     Args:
       side_effects: a call changes something. It is then never retried, cached or replayed, calls in
@@ -60,6 +82,7 @@ class Tool:
     check: Callable[[Arguments], Arguments] = dict
     side_effects: bool = False
     cache: bool = False
+    state_parameter: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]+", self.schema.name, re.ASCII):
@@ -71,6 +94,16 @@ class Tool:
             return self._result(task, arguments)
         except ToolError as rejection:
             return rejection
+
+    def run_on(self, state: Mapping[str, Any], task: Task, arguments: Arguments) -> Kept:
+        """As `run`, for a tool that takes the episode's state. It does not change `state`."""
+        assert self.state_parameter
+        own = EpisodeState(copy.deepcopy(state))
+        try:
+            text = self._call(task, {**arguments, self.state_parameter: own})
+        except ToolError as rejection:
+            return Kept(rejection, state)
+        return Kept(text or "Done.", own)
 
     def _result(self, task: Task, arguments: Arguments) -> str:
         if self.side_effects:
@@ -103,6 +136,10 @@ def as_tool(function: Callable[..., Any] | Tool) -> Tool:
     parameters, check = _parameters(function, notes)
     takes_task = "task" in inspect.signature(function).parameters
     options = dict(getattr(function, "tool_options", {}))
+    hints = typing.get_type_hints(function)
+    state_parameter = next((key for key, hint in hints.items() if hint is EpisodeState), None)
+    if state_parameter and (options.get("cache") or options.get("isolated")):
+        raise UsageError(f"The tool {name} takes an EpisodeState, so it is not cached or isolated.")
     run: Callable[[Arguments], str] = functools.partial(_text_of, function)
     if options.pop("isolated", False):
         try:
@@ -117,7 +154,9 @@ def as_tool(function: Callable[..., Any] | Tool) -> Tool:
         return run({**arguments, "task": detached(task)} if takes_task else arguments)
 
     schema = ToolSchema(name, " ".join(docstring.description.split()), parameters)
-    return Tool(schema=schema, function=call, check=check, **options)
+    return Tool(
+        schema=schema, function=call, check=check, state_parameter=state_parameter, **options
+    )
 
 
 def _text_of(function: Callable[..., Any], arguments: Arguments) -> str:
@@ -166,6 +205,8 @@ def _fields(function: Callable[..., Any], notes: Mapping[str, str | None]) -> di
         if name == "task":
             if hints.get(name, Task) is not Task:
                 raise TypeError("`task` is reserved for the Task; rename it")
+            continue
+        if hints.get(name) is EpisodeState:
             continue
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if name not in hints or not is_named:

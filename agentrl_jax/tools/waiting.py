@@ -10,7 +10,7 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from agentrl_jax.tools.stepping import Stepped, Stepper
@@ -44,11 +44,20 @@ class Deadline:
 
 
 DEADLINE = contextvars.ContextVar[Deadline]("deadline")
+# What jobs have left open for later ones. Their executor calls each of these when it closes.
+LEFT_OPEN = contextvars.ContextVar[set[Callable[[], None]]]("left_open")
 
 
 def is_late() -> bool:
     """Whether the job that calls this has been given up."""
     return DEADLINE.get(Deadline()).seconds_left() <= 0
+
+
+def renew() -> None:
+    """Gives the job that calls this all its time again, unless it has been given up."""
+    deadline = DEADLINE.get(Deadline())
+    if deadline.seconds_left() > 0:
+        deadline.at = time.monotonic() + deadline.allowed
 
 
 @contextlib.contextmanager

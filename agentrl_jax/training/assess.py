@@ -24,6 +24,7 @@ from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.serving import endpoint
+from agentrl_jax.training import roles
 from agentrl_jax.training.models import CheckpointOptions, ModelOptions, load_model
 from agentrl_jax.training.policy import open_policy
 from agentrl_jax.training.recorded_task import with_recorded_task
@@ -75,7 +76,11 @@ def _score_here(values: Values, setup: Setup, step: int | None) -> dict[str, Any
     env, tasks = setup.evaluation()
     model = load_model(values["model"], mesh=values["mesh"], dtype=values["dtype"], step=step)
     options = {name: values[name] for name in names_of(EvalOptions, Sampling, EngineOptions)}
-    return evaluate(model, setup.rules(env, model), tasks, **options)
+    program = setup.program(env, model)
+    options["frozen"] = roles.frozen_roles(program, model)
+    if program.policies:
+        options["weights"] = roles.trained_policies(program, model, values["model"], step)
+    return evaluate(model, program, tasks, **options)
 
 
 def _score_on_server(values: Values, setup: Setup, step: int | None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.learner.state import VALUE_HEAD, TrainState
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
@@ -67,7 +68,7 @@ class Checkpoints:
         self.wait()
         optimizer = _named_leaves(state.optimizer)
         stages = {name: x for name, x in progress.stages.items() if x is not None}
-        record = {
+        record: dict[str, Any] = {
             "format_version": RUN_FORMAT,
             "step": progress.step,
             "position": progress.position,
@@ -76,16 +77,20 @@ class Checkpoints:
             "stages": list(stages),
             "stateless_stages": [name for name in progress.stages if name not in stages],
             "optimizer": _layout(optimizer),
-            "checksums": {name: checksum_of(part) for name, part in state._asdict().items()},
+            "checksums": {"reference": checksum_of(state.reference)},
+            "policies": list(state.others),
             "lora": self._lora,
             "critic": VALUE_HEAD in state.params,
         }
-        items: dict[str, Any] = {
-            "params": ocp.args.StandardSave(state.params, _by_layer(state.params)),
-            "progress": ocp.args.JsonSave(record),
-        }
-        if optimizer:  # Plain gradient descent has no state, and Orbax saves no empty tree.
-            items["optimizer"] = ocp.args.StandardSave(optimizer)
+        items: dict[str, Any] = {"progress": ocp.args.JsonSave(record)}
+        for policy in (POLICY, *state.others):
+            own = state.of(policy)
+            params, moments = item_name("params", policy), item_name("optimizer", policy)
+            record["checksums"][params] = checksum_of(own.params)
+            record["checksums"][moments] = checksum_of(own.optimizer)
+            items[params] = ocp.args.StandardSave(own.params, _by_layer(own.params))
+            if optimizer:  # Plain gradient descent has no state, and Orbax saves no empty tree.
+                items[moments] = ocp.args.StandardSave(_named_leaves(own.optimizer))
         if progress.carried:
             items["carried"] = ocp.args.JsonSave({"seats": [x._asdict() for x in progress.carried]})
         for name, stage_state in stages.items():
@@ -149,7 +154,13 @@ def restore(run: RunFolder, step: int, like: TrainState) -> tuple[TrainState, Pr
         reference = like.reference and _read(run.reference, like.reference, sums["reference"])
         carried = _read_carried(folder) if record.get("carried") else ()
         progress = Progress(record["step"], record["position"], stages, record["due"], carried)
-        return TrainState(params, optimizer, reference), progress
+        others = {name: _read_policy(folder, name, x, record) for name, x in like.others.items()}
+        return TrainState(params, optimizer, reference, others), progress
+
+
+def item_name(part: str, policy: str) -> str:
+    """Of the folder in a checkpoint that holds a policy's "params" or its "optimizer"."""
+    return part if policy == POLICY else f"{part}_{policy}"
 
 
 def check_fits(run: RunFolder, step: int, like: TrainState) -> None:
@@ -161,6 +172,8 @@ def check_fits(run: RunFolder, step: int, like: TrainState) -> None:
             like.reference and not has_reference
         ):
             differing = "objective"
+        elif sorted(record.get("policies", ())) != sorted(like.others):
+            differing = "set of policies"
         elif record.get("optimizer", layout) != layout:
             differing = "optimiser"
         else:
@@ -197,11 +210,18 @@ def _read(path: Any, like: Any, checksum: int) -> Any:
     return values
 
 
-def _read_optimizer(folder: Any, like: Any, record: Mapping[str, Any]) -> Any:
+def _read_policy(folder: Any, name: str, like: TrainState, record: Mapping[str, Any]) -> TrainState:
+    item = item_name("params", name)
+    params = _read(folder / item, like.params, record["checksums"][item])
+    return TrainState(params, _read_optimizer(folder, like.optimizer, record, name))
+
+
+def _read_optimizer(folder: Any, like: Any, record: Mapping[str, Any], policy: str = POLICY) -> Any:
     named = _named_leaves(like)
     if not named:
         return like
-    restored = _read(folder / "optimizer", named, record["checksums"]["optimizer"])
+    item = item_name("optimizer", policy)
+    restored = _read(folder / item, named, record["checksums"][item])
     return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in named])
 
 

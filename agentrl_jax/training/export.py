@@ -12,19 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from agentrl_jax.agents.agent_file import AGENT_FILE
+from agentrl_jax.agents import agent_file
 from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.paths import expanded
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.parallel import hardware
 from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.card import base_model_of, model_card
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.text import tool_template
 from agentrl_jax.text.chat import Chat
+from agentrl_jax.text.native import knows_tools
 from agentrl_jax.training.models import CheckpointOptions, describe, dtype_name
-from agentrl_jax.training.policy import Policy, open_policy
+from agentrl_jax.training.policy import Policy, open_policy, saved_policies
 from agentrl_jax.training.saved_weights import SavedWeights
 
 _log = logging.getLogger(__name__)
@@ -38,6 +41,7 @@ _OF_A_NEW_DISK = "lost+found"
 class ExportOptions(Options):
     dtype: str = option("float32", "The type of the exported weights.", choices=hardware.DTYPES)
     adapter: bool = option(False, "Write a LoRA run as a PEFT adapter, and not as merged weights.")
+    policy: str = option(POLICY, "Of a run whose roles trained several policies, this one.")
     shard_mib: int = option(
         2048, "The size of one weight file, which bounds the memory that is needed.", low=1
     )
@@ -58,6 +62,7 @@ def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any
         best: the saved step with the best evaluation score of this name, such as "em".
         dtype: of the weights, "float32" (the default) or "bfloat16".
         adapter: of a LoRA run, write a PEFT adapter, and not merged weights.
+        policy: of a run whose roles trained several policies, this one, and not the main one.
         shard_mib: the size of a weight file (2048), which bounds the memory that is needed.
 
     Returns:
@@ -75,7 +80,10 @@ def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any
     if not RunFolder(source).command():
         huggingface.find_folder(source, "run_dir")  # So that a mistake names this argument.
     step = build(CheckpointOptions, options).choose(source)
-    write_export(open_policy(source, step), folder.resolve(), export_options)
+    policy = open_policy(source, step, policy=export_options.policy)
+    write_export(policy, folder.resolve(), export_options)
+    if left := [name for name in saved_policies(source, step) if name != export_options.policy]:
+        _log.info("The run also has the policies %s. Export each with `policy`.", ", ".join(left))
     return {"output": str(folder), "step": step}
 
 
@@ -131,9 +139,11 @@ def _staged(output: Path) -> Iterator[Path]:
 
 def _write_all_but_weights(policy: Policy, folder: Path, options: ExportOptions) -> None:
     describe(policy, folder, options.dtype)
-    for name in (AGENT_FILE, _CARD):
+    for name in (agent_file.AGENT_FILE, _CARD):
         if (policy.folder / name).exists():
             (folder / name).write_bytes((policy.folder / name).read_bytes())
+    if agent_file.is_for_an_endpoint(agent_file.read(folder)) and not knows_tools(policy.chat):
+        tool_template.add_to(folder)
     if policy.saved or not (folder / _CARD).exists():
         source = (policy.saved.run, policy.saved.step) if policy.saved else None
         (folder / _CARD).write_text(model_card(source, adapter=options.adapter), "utf-8")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import optax
@@ -20,7 +20,9 @@ from agentrl_jax.evaluation.evaluator import Evaluator
 from agentrl_jax.learner.learner import Learner, LearnerOptions
 from agentrl_jax.learner.objective import Objective
 from agentrl_jax.learner.optimizers import OptimizerOptions
+from agentrl_jax.learner.several import LearnerOfSeveral
 from agentrl_jax.methods.options import LossOptions
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
 from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.rollout.options import EngineOptions
@@ -90,7 +92,7 @@ class Launch:
         settings = names_of(ModelOptions, LoraOptions) - {"model"}
         return load_model(name, **{key: self.values[key] for key in settings})
 
-    def learner(self, objective: Objective) -> Learner:
+    def learner(self, objective: Objective, other_policies: Sequence[str] = ()) -> Learner:
         if self._optimizer:
             has_critic = "values" in objective.columns
             critic_rate = build(LossOptions, self.values).critic_learning_rate
@@ -99,14 +101,23 @@ class Launch:
             optimizer = self.values["optimizer"]
         options = dataclasses.asdict(build(LearnerOptions, self.values))
         objective = dataclasses.replace(objective, left_to_train=())
+        if other_policies:
+            options["others"] = other_policies
+            return LearnerOfSeveral(self.model, objective, optimizer, **options)
         return Learner(self.model, objective, optimizer, **options)
 
     def optimizer_args(self, step: int) -> dict[str, float]:
         """What the optimiser is told at a step, and the step records. A user's needs nothing."""
         return self._optimizer.at_step(step) if self._optimizer else {}
 
-    def evaluator(self, *, has_env: bool = True, other_bytes: int = 0) -> Evaluator | None:
-        """Its KV pool leaves `other_bytes` of each device to other models."""
+    def evaluator(
+        self,
+        *,
+        has_env: bool = True,
+        other_bytes: int = 0,
+        frozen: Mapping[str, Params] | None = None,
+    ) -> Evaluator | None:
+        """Its KV pool leaves `other_bytes` of each device to other models. `frozen` is by role."""
         if not self.options.eval_every:
             if self.values["eval_data"]:
                 raise UsageError(
@@ -116,10 +127,12 @@ class Launch:
         if not has_env:
             raise UsageError("`eval_every` needs an `env`.")
         env, tasks = self.setup.evaluation()
-        rules, engine = self.setup.rules(env, self.model), build(EngineOptions, self.values)
+        program, engine = self.setup.program(env, self.model), build(EngineOptions, self.values)
         self._eval_tasks = tasks
         greedy = Sampling(temperature=0)
-        return Evaluator(self.model, rules, tasks, greedy, engine, reserved_bytes=other_bytes)
+        return Evaluator(
+            self.model, program, tasks, greedy, engine, frozen=frozen, reserved_bytes=other_bytes
+        )
 
     def writer(self, *, has_env: bool = True, omitted: Collection[str] = ()) -> RunWriter:
         """The run folder, ready to be entered. Call it after `evaluator`.

@@ -12,7 +12,6 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.progress import activity, progress
 from agentrl_jax.learner.learner import Learner
 from agentrl_jax.learner.state import TrainState
-from agentrl_jax.models.decoder import Params
 from agentrl_jax.parallel import hardware, hosts, preemption
 from agentrl_jax.parallel.preemption import Preempted
 from agentrl_jax.runs.folder import WriteFailure
@@ -48,7 +47,7 @@ class Trainer(Protocol):
 
 
 class Evaluator(Protocol):
-    def __call__(self, weights: Params) -> tuple[Record, list[Record]]:
+    def __call__(self, weights: Any) -> tuple[Record, list[Record]]:
         """Returns the scores, and a record of each episode if it plays any."""
 
 
@@ -155,7 +154,7 @@ class Loop:
         assert self._evaluator
         step, keep_best = self._progress.step, self._options.keep_best
         with activity("evaluating"):
-            summary, predictions = self._evaluator(self._state.policy)
+            summary, predictions = self._evaluator(self._state.policies)
         if predictions and hosts.is_first():
             with self._folder.writing():
                 self._folder.add_predictions(step, predictions)

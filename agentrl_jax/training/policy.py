@@ -11,6 +11,7 @@ from pathlib import Path
 from etils import epath
 
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
@@ -18,6 +19,7 @@ from agentrl_jax.parallel.replicas import Replicas
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import is_remote, write_whole
 from agentrl_jax.text.chat import Chat
+from agentrl_jax.training import checkpoints
 from agentrl_jax.training.saved_weights import SavedWeights
 
 
@@ -49,8 +51,21 @@ def open_config(name: str) -> ModelConfig:
     return huggingface.read_config(local_folder(name, with_weights=False))
 
 
-def open_policy(name: str, step: int | None = None, *, with_weights: bool = True) -> Policy:
+def saved_policies(name: str, step: int | None = None) -> list[str]:
+    """The names of the policies that a model has. Only a run can have more than the main one."""
+    run = RunFolder(name)
+    if not run.command():
+        return [POLICY]
+    with checkpoints.reading(run, step or _latest_step(run)) as record:
+        return [POLICY, *record.get("policies", ())]
+
+
+def open_policy(
+    name: str, step: int | None = None, *, with_weights: bool = True, policy: str = POLICY
+) -> Policy:
     """A run folder stands for the checkpoint of `step`, or else its latest."""
+    if policy != POLICY and policy not in (known := saved_policies(name, step)):
+        raise UsageError(f"`policy={policy}` is not among the model's: {', '.join(known)}.")
     run = RunFolder(name)
     saved_step = (step or _latest_step(run)) if run.command() else None
     folder = local_folder(name, with_weights=with_weights)
@@ -59,7 +74,7 @@ def open_policy(name: str, step: int | None = None, *, with_weights: bool = True
     _check_vocabulary(config, chat, folder)
     if saved_step is None:
         return Policy(config, chat, folder, tensors=functools.partial(tensors.read, folder, config))
-    saved = SavedWeights(run, saved_step, config)
+    saved = SavedWeights(run, saved_step, config, policy)
     return Policy(config, chat, folder, tensors=saved.merged, saved=saved)
 
 

@@ -22,10 +22,14 @@ from agentrl_jax.training.setup import GROUPS, PORTABLE, PORTABLE_ENVS
 
 _log = logging.getLogger(__name__)
 _OF_THE_TRAINING_DATA = {"train_data", "limit"}
-_REACHING_OUT = ("mcp", "judge_url", "judge_cache", "retriever_url", "unsafe_code", "wandb")
+_REACHING_OUT = (
+    *("mcp", "agent_command", "roles"),
+    *("judge_url", "judge_cache", "retriever_url", "unsafe_code", "wandb"),
+)
+_AGENTS = {"agent", "agent_command"}
 # A colon in one of these names code.
 CODE_SETTINGS = (
-    *("env", "tools", "reward"),
+    *("env", "tools", "reward", "agent"),
     *("method", "branching", "credit", "loss", "similarity", "optimizer"),
 )
 
@@ -59,7 +63,7 @@ def task_to_train_on(given: Mapping[str, Any], *, has_tasks: bool) -> Values:
 def show_what_will_run(run: RunFolder, taken: Mapping[str, Any]) -> None:
     """Names the code, commands and servers among the settings `taken` from a run's record."""
     names = [name for name in CODE_SETTINGS if ":" in str(taken.get(name))]
-    if taken.get("env") == "gym":  # Gymnasium imports the module that an id names.
+    if taken.get("env") in env_options.OPEN_NAMES:
         names.append("env")
     if "env" in names:
         names.append("env_args")
@@ -76,6 +80,8 @@ def _recorded_task(given: Mapping[str, Any], left_out: set[str]) -> Values:
     model = path_text(given["model"], "model")
     run = RunFolder(model)
     recorded = _settings_of_run(run, given, left_out)
+    if recorded is None and any(map(given.get, _AGENTS)):
+        return {}
     if recorded is None:
         recorded = _settings_of_agent(model, given.get("env"))
     taken = {name: value for name, value in recorded.items() if name not in given}
@@ -93,11 +99,13 @@ def _settings_of_run(run: RunFolder, given: Mapping[str, Any], left_out: set[str
     if run.command() == "sft":  # Files that it counted no tasks in hold conversations.
         counts = run.data_counts()
         left_out |= {f"{use}_data" for use in ("train", "eval") if f"{use}_tasks" not in counts}
-    for rivals in ({"corpus", "retriever_url"}, {"eval_data", "eval_set"}):
+    for rivals in ({"corpus", "retriever_url"}, {"eval_data", "eval_set"}, _AGENTS):
         if given.keys() & rivals:
             left_out |= rivals
-    fields = {name: field for name, field in fields_of(*GROUPS).items() if name not in left_out}
-    recorded = recorded_settings.read(run.read_flags(), fields)
+    whole = recorded_settings.read(run.read_flags(), fields_of(*GROUPS))
+    if any(map(given.get, _AGENTS)) and not any(map(whole.get, _AGENTS)):
+        return None
+    recorded = {name: value for name, value in whole.items() if name not in left_out}
     for name in ("env", "tools", "mcp"):
         is_given_again = is_lost(recorded.get(name)) and given.get(name) not in env_options.NAMES
         if not is_given_again and given.get(name) not in (None, recorded.get(name)):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from agentrl_jax.base.errors import Halt
 from agentrl_jax.base.progress import activity
 from agentrl_jax.data.stream import draw
 from agentrl_jax.data.tasks import Task
@@ -19,17 +20,19 @@ from agentrl_jax.learner.state import TrainState
 from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.methods.method import Method
 from agentrl_jax.methods.stages.stage import Context, Frozen, Grow, Update, applied, as_saved
-from agentrl_jax.models.decoder import Params
 from agentrl_jax.rollout.batch import Batch, Rollout
 from agentrl_jax.rollout.carrying import CarryingSampler
 from agentrl_jax.rollout.engine import step_key
 from agentrl_jax.rollout.failures import halt_if_most_failed
 from agentrl_jax.rollout.metrics import rollout_metrics, staleness
+from agentrl_jax.rollout.policies import Weights
 from agentrl_jax.rollout.sampler import Sampler
 from agentrl_jax.runs.store import Store
 from agentrl_jax.training.checkpoints import Progress
 from agentrl_jax.training.loop import StepResult
 from agentrl_jax.training.options import TrainOptions
+
+_MOST_PASSED_OVER = 10_000  # Tasks in a row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +57,13 @@ class Reinforce:
 
     def step(self, state: TrainState, progress: Progress) -> StepResult:
         step, stages = progress.step + 1, self.method.stages
-        context = self._context(step, state)
         states = self._stage_states(progress)
-        waves = _Waves(self, state.policy, progress)
+
+        def accepts(task: Task) -> bool:
+            return all(stage.accepts(task, states[stage.name], context) for stage in stages)
+
+        waves = _Waves(self, state.policies, progress, accepts)
+        context = self._context(step, state, waves.rollouts)
 
         grow: Grow = waves.grow
         update: Update = functools.partial(self._update, step)
@@ -96,7 +103,7 @@ class Reinforce:
             records.append(record)
         return state, optimizer_args | update_metrics.combined(parts, records)
 
-    def _context(self, step: int, state: TrainState) -> Context:
+    def _context(self, step: int, state: TrainState, grown: Sequence[Rollout]) -> Context:
         return Context(
             step=step,
             rng=np.random.default_rng([self.seed, step]),
@@ -105,6 +112,7 @@ class Reinforce:
             rules=self.sampler.program,  # type: ignore[arg-type]
             frozen=self.frozen,
             store=self.store,
+            grown=grown,
         )
 
     def _stage_states(self, progress: Progress) -> dict[str, Any]:
@@ -120,14 +128,22 @@ class _Waves:
     Attributes:
       position: in the stream, after the tasks drawn so far.
       carried: the trees that are still growing.
+      rollouts: all that have been grown. The list grows with them.
     """
 
-    def __init__(self, trainer: Reinforce, weights: Params, progress: Progress):
+    def __init__(
+        self,
+        trainer: Reinforce,
+        weights: Weights,
+        progress: Progress,
+        accepts: Callable[[Task], bool],
+    ):
         self._trainer, self._weights, self._version = trainer, weights, progress.step
         self.position = progress.position
         self.carried = progress.carried
+        self._accepts = accepts
         self._waves = 0
-        self._rollouts: list[Rollout] = []
+        self.rollouts: list[Rollout] = []
         self._counts = collections.Counter[str]()
 
     def grow(self, tasks: Sequence[Task] | None = None, **limits: int) -> Batch:
@@ -146,10 +162,10 @@ class _Waves:
 
     def metrics(self, kept: int) -> dict[str, Any]:
         """Of all that was grown, of which `kept` trees were trained on."""
-        metrics = rollout_metrics(self._rollouts, self._counts)
-        metrics["dropped_trees"] = len(self._rollouts) - kept
+        metrics = rollout_metrics(self.rollouts, self._counts)
+        metrics["dropped_trees"] = len(self.rollouts) - kept
         if self.carried:
-            metrics["staleness"] = staleness(self._rollouts, self._version)
+            metrics["staleness"] = staleness(self.rollouts, self._version)
             metrics["restarted_trees"] = self._counts["restarted_trees"]
         return metrics
 
@@ -177,24 +193,34 @@ class _Waves:
 
     def _counted(self, batch: Batch) -> Batch:
         self._waves += 1
-        self._rollouts += batch.rollouts
+        self.rollouts += batch.rollouts
         self._counts.update(batch.counts)
-        halt_if_most_failed(self._rollouts)
+        halt_if_most_failed(self.rollouts)
         return batch
 
     def _draw(self, size: int) -> dict[int, Task]:
-        """The stream's next tasks whose prompts fit, by their positions."""
+        """The stream's next tasks that the stages accept and whose prompts fit, by position."""
         sampler = self._trainer.sampler
 
-        def if_it_fits(position: int) -> tuple[int, Task] | None:
-            task = self._trainer.tasks(position)
+        def if_it_fits(_: int) -> tuple[int, Task] | None:
+            position, task = self._next_accepted()
             return (position, task) if sampler.fits(task) else None
 
         hint = f"Prompts may have {sampler.program.longest_prompt} tokens; see `max_prompt_tokens`."
-        tasks, after = draw(if_it_fits, self.position, size, hint)
-        self._counts["overlong_prompts"] += after - self.position - size
-        self.position = after
+        tasks, tried = draw(if_it_fits, 0, size, hint)
+        self._counts["overlong_prompts"] += tried - size
         return dict(tasks)
+
+    def _next_accepted(self) -> tuple[int, Task]:
+        for position in range(self.position, self.position + _MOST_PASSED_OVER):
+            task = self._trainer.tasks(position)
+            if self._accepts(task):
+                self.position = position + 1
+                return position, task
+        raise Halt(
+            f"The stages passed over {_MOST_PASSED_OVER} tasks in a row. "
+            "With `retire_at`, that means that the tasks are solved."
+        )
 
 
 def _speeds(metrics: Mapping[str, Any], rollout_s: float, update_s: float) -> dict[str, float]:

@@ -12,6 +12,7 @@ import tensorstore
 from etils import epath
 
 from agentrl_jax.base.bound import Bound
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.learner.state import VALUE_HEAD
 from agentrl_jax.models import lora, tensors
 from agentrl_jax.models.config import ModelConfig
@@ -21,7 +22,7 @@ from agentrl_jax.parallel.reading import read_shards
 from agentrl_jax.parallel.replicas import Replicas
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import is_remote
-from agentrl_jax.training.checkpoints import check_sum, checksum_of, reading, word_sums
+from agentrl_jax.training.checkpoints import check_sum, checksum_of, item_name, reading, word_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +31,17 @@ class SavedWeights:
 
     Attributes:
       base: the model's configuration, without an adapter.
+      policy: which of the run's to read.
     """
 
     run: RunFolder
     step: int
     base: ModelConfig
+    policy: str = POLICY
+
+    @property
+    def _params(self) -> str:
+        return item_name("params", self.policy)
 
     @functools.cached_property
     def config(self) -> ModelConfig:
@@ -45,7 +52,7 @@ class SavedWeights:
     def merged(self) -> Iterator[tuple[str, np.ndarray]]:
         """The policy's weights, with any adapter added to them."""
         if not self.config.lora_rank:
-            yield from self._read("params", param_shapes(self.base))
+            yield from self._read(self._params, param_shapes(self.base))
             return
         adapter = dict(self.adapter())
         for name, weight in self._read("reference", param_shapes(self.base)):
@@ -56,14 +63,14 @@ class SavedWeights:
             yield name, weight
 
     def adapter(self) -> Iterator[tuple[str, np.ndarray]]:
-        return self._read("params", lora.adapter_shapes(self.config))
+        return self._read(self._params, lora.adapter_shapes(self.config))
 
     def merged_shards(self, replicas: Replicas) -> Params:
         """The weights of `merged` on the devices, of which this host reads only its parts."""
         if not self.config.lora_rank:
-            return self._read_shards(replicas, "params", param_shapes(self.base))
+            return self._read_shards(replicas, self._params, param_shapes(self.base))
         base = self._read_shards(replicas, "reference", param_shapes(self.base))
-        adapter = self._read_shards(replicas, "params", lora.adapter_shapes(self.config))
+        adapter = self._read_shards(replicas, self._params, lora.adapter_shapes(self.config))
         specs = sharding.specs(base)
         merge = Bound(lora.merge, scale=self.config.lora_scale)
         program = replicas.compile_whole(merge, (specs, sharding.specs(adapter)), specs, donate=[0])
@@ -93,7 +100,7 @@ class SavedWeights:
 
     def _check_total(self, part: str, total: int, record: Mapping[str, Any]) -> None:
         """`total` lacks any value head, which is no part of the policy."""
-        if part == "params" and record["critic"]:
+        if part == self._params and record["critic"]:
             total += _word_sum(_open(self._folder(part), (VALUE_HEAD,)).read().result())
         check_sum(self._folder(part), total, record["checksums"][part])
 

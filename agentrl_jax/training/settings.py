@@ -23,6 +23,7 @@ from agentrl_jax.learner.learner import LearnerOptions
 from agentrl_jax.learner.optimizers import OptimizerOptions
 from agentrl_jax.methods import presets
 from agentrl_jax.methods.options import METHOD_GROUPS
+from agentrl_jax.methods.stages.curriculum import CurriculumOptions
 from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs import settings as flag_file
@@ -40,6 +41,7 @@ TRAIN_GROUPS: tuple[type[Options], ...] = (
     *_MODEL_AND_TASK,
     RunOptions,
     TrainOptions,
+    CurriculumOptions,
     *METHOD_GROUPS,
     *_UPDATE,
     Sampling,

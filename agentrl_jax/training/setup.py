@@ -3,18 +3,20 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentrl_jax.agents import agent_file
+from agentrl_jax.agents.playing import EnvProgram, program_for
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.imports import json_object
 from agentrl_jax.base.options import Values, build, defaults_of, fields_of, names_of
 from agentrl_jax.data.tasks import ColumnOptions, Task, overlap
 from agentrl_jax.envs import options as env_options
-from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.environment import Environment, is_hosted
 from agentrl_jax.envs.factory import Environments, settings_of
 from agentrl_jax.envs.memory import from_memory
+from agentrl_jax.envs.mix import Mix
 from agentrl_jax.envs.recorded import is_lost, recordable, refuse_lost
 from agentrl_jax.envs.tasks import DataOptions, Tasks, listed_tasks
 from agentrl_jax.runs.folder import to_json
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from agentrl_jax.training.policy import Policy
 
 _log = logging.getLogger(__name__)
+Played = TypeVar("Played", bound=EnvProgram)
 
 GROUPS = (DataOptions, ColumnOptions, *env_options.GROUPS, Limits)
 DATA_SETTINGS = ("train_data", "eval_data", "corpus")
@@ -42,7 +45,7 @@ PORTABLE = (
     "rebuild_context",
     *fields_of(Limits),
 )
-PORTABLE_ENVS = tuple(name for name in env_options.NAMES if name != "gym")
+PORTABLE_ENVS = env_options.OWN_NAMES
 _OF_THE_PROMPT = ("system_prompt", "instruction", "protocol", "answer_format", "tools")
 
 
@@ -90,6 +93,7 @@ class Setup:
         self._env = env
         self._name = build(env_options.EnvOptions, self._values).name
         self._loaded: dict[str, Tasks | None] = {}
+        self._mixed_tasks: list[Task] = []
         self.report: dict[str, int] = {}
         self.agent: dict[str, Any] | None = None
 
@@ -114,6 +118,7 @@ class Setup:
 
     def training(self, seed: int) -> tuple[Environment, Tasks]:
         env, tasks = self._split("train_data")
+        self._mixed_tasks = env.listed_tasks() if isinstance(env, Mix) else []
         if not isinstance(self._values["train_data"], Tasks):
             tasks = dataclasses.replace(tasks, seed=seed)
         return env, tasks
@@ -139,7 +144,9 @@ class Setup:
         self._loaded[setting] = None
 
     def unnamed_tasks(self) -> Tasks | None:
-        """The tasks to train on, if they were passed as a list."""
+        """The tasks to train on, if they were passed as a list or the parts of a mix list them."""
+        if self._mixed_tasks:
+            return Tasks(listed=self._mixed_tasks)
         tasks = None if isinstance(self._values["train_data"], str) else self._load("train_data")
         return None if tasks is None or tasks.generator or tasks.files else tasks
 
@@ -151,16 +158,26 @@ class Setup:
                 return self._make_env(tasks)
         return self._make_env(None)
 
-    def rules(self, env: Environment, model: "Model | Policy") -> Rules:
+    def program(self, env: Environment, model: "Model | Policy") -> EnvProgram:
         """The first call also describes the agent, and warns if the model knows another prompt."""
         chat = with_template_arguments(model.chat, self._values)
-        rules = Rules(env, chat, self._limits, model.config.context)
+        return self._described(program_for(env, chat, self._limits, model.config.context), model)
+
+    def rules(self, env: Environment, model: "Model | Policy") -> Rules:
+        """As `program`, for a command that cannot play an agent or a mix."""
+        chat = with_template_arguments(model.chat, self._values)
+        return self._described(Rules(env, chat, self._limits, model.config.context), model)
+
+    def _described(self, program: Played, model: "Model | Policy") -> Played:
         if not self.agent:
-            self.agent = agent_file.describe(rules, self._portable_settings())
+            settings = self._portable_settings()
+            if is_hosted(program.env):  # Without the agent, the name would be another task.
+                settings = {key: x for key, x in settings.items() if key not in ("env", "env_args")}
+            self.agent = agent_file.describe(program, settings)
             trained = agent_file.read(model.folder) if model.folder else None
             if trained:
                 _warn_of_changes(trained, self.agent)
-        return rules
+        return program
 
     def _portable_settings(self) -> Values:
         settings = {}
@@ -259,6 +276,7 @@ def _settings_of_hand_built() -> Values:
 
 
 def _warn_of_changes(trained: Mapping[str, Any], agent: Mapping[str, Any]) -> None:
-    changed = [key for key in _OF_THE_PROMPT if to_json(trained.get(key)) != to_json(agent[key])]
+    keys = [key for key in _OF_THE_PROMPT if key in agent]
+    changed = [key for key in keys if to_json(trained.get(key)) != to_json(agent[key])]
     if changed:
         _log.warning("The model was trained with another %s.", " and ".join(changed))

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from agentrl_jax.agents.limits import Limits
+from agentrl_jax.agents.playing import EnvProgram
 from agentrl_jax.agents.program import try_start
 from agentrl_jax.base.arguments import wrong_type
 from agentrl_jax.base.errors import UsageError
@@ -20,6 +21,7 @@ from agentrl_jax.base.options import (
 )
 from agentrl_jax.base.progress import shown_by_default
 from agentrl_jax.envs.environment import refuse_side_effects
+from agentrl_jax.envs.mix import Mix
 from agentrl_jax.learner.correction import Corrected
 from agentrl_jax.learner.objective import CriticError
 from agentrl_jax.learner.scoring import Scorer
@@ -27,6 +29,8 @@ from agentrl_jax.methods.credit import CreditRule
 from agentrl_jax.methods.method import Method
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.presets import method_of
+from agentrl_jax.methods.stages.curriculum import Curriculum, CurriculumOptions, MixMetrics
+from agentrl_jax.methods.stages.policies import EachPolicy
 from agentrl_jax.methods.stages.stage import Frozen, Situation, as_saved, lacking
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout.capacity import weight_bytes
@@ -35,10 +39,12 @@ from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.settings import IN_PYTHON
 from agentrl_jax.runs.store import Store
+from agentrl_jax.training import roles
 from agentrl_jax.training.launch import Launch
 from agentrl_jax.training.loop import Loop
 from agentrl_jax.training.models import load_model
 from agentrl_jax.training.options import TrainOptions
+from agentrl_jax.training.policy import saved_policies
 from agentrl_jax.training.reinforce import Reinforce
 from agentrl_jax.training.settings import TRAIN
 
@@ -93,7 +99,7 @@ def train(
         if not is_by_hand:
             method = method_of(launch.values, launch.given)
         trainer, other_bytes = _assemble(launch, method, stack)
-        evaluator = launch.evaluator(other_bytes=other_bytes)
+        evaluator = launch.evaluator(other_bytes=other_bytes, frozen=trainer.sampler.frozen)
         writer = launch.writer(omitted=_OF_THE_METHOD if is_by_hand else ())
         budget = trainer.options.token_budget
         return Loop(trainer, writer, launch.options, evaluator, budget).run("train")
@@ -139,13 +145,17 @@ def _assemble(launch: Launch, method: Method, stack: contextlib.ExitStack) -> tu
         warn_of_setting("`max_staleness` has no `correction` in this method. Pass one to preset.")
 
     model = launch.model
-    rules = launch.setup.rules(env, model)
+    program = launch.setup.program(env, model)
+    method = _with_the_runs_stages(method, program, build(CurriculumOptions, values))
+    if not launch.folder.saved_steps() and len(saved_policies(values["model"])) > 1:
+        warn_of_setting("`model` has several policies. All of this run start from its main one.")
     engine = dataclasses.asdict(build(EngineOptions, values))
     carrying: Values = {"tasks": tasks.at, "max_staleness": options.max_staleness}
+    drawing: Values = {"sampling": sampling, "frozen": roles.frozen_roles(program, model)}
     sampler = stack.enter_context(
-        training_sampler(model, rules, method.growth, sampling=sampling, **carrying, **engine)
+        training_sampler(model, program, method.growth, **drawing, **carrying, **engine)
     )
-    try_start(rules, situation.task, values["tool_timeout"])  # Before the run is begun.
+    try_start(program, situation.task, values["tool_timeout"])  # Before the run is begun.
     others = {
         name: _frozen_model(name, source, model)
         for stage in method.stages
@@ -160,7 +170,7 @@ def _assemble(launch: Launch, method: Method, stack: contextlib.ExitStack) -> tu
     trainer = Reinforce(
         method=method,
         sampler=sampler,
-        learner=launch.learner(method.objective),
+        learner=launch.learner(method.objective, program.other_policies),
         tasks=tasks.at,
         options=options,
         optimizer_args=launch.optimizer_args,
@@ -169,6 +179,20 @@ def _assemble(launch: Launch, method: Method, stack: contextlib.ExitStack) -> tu
         store=Store(launch.folder),
     )
     return trainer, other_bytes
+
+
+def _with_the_runs_stages(
+    method: Method, program: EnvProgram, curriculum: CurriculumOptions
+) -> Method:
+    """Adds the stages that follow from the environment and the curriculum."""
+    stages = list(method.stages)
+    if curriculum.is_on:
+        stages.append(Curriculum(curriculum))
+    if isinstance(program.env, Mix):
+        stages.append(MixMetrics(program.env))
+    if program.policies:
+        stages.append(EachPolicy(program.policies))
+    return dataclasses.replace(method, stages=tuple(stages))
 
 
 def _check_needs(method: Method, situation: Situation) -> None:

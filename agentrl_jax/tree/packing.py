@@ -134,6 +134,7 @@ def pack(
         for source in _sources(trees)
         for strand in strands_of(source.tree, whole_rows=whole_rows, turns_once=turns_once)
     ]
+    items = [item for item in items if any(item.entries.values())]
     items.sort(key=lambda item: list(item.tokens))  # Depth-first, so neighbours share the most.
     limits: dict[str, Any] = {"budget": budget, "longest": longest, "kept": kept}
     snug = cutting.snug_order(_demand(item.tokens for item in items), **limits)

@@ -1,26 +1,19 @@
 """Problems that math-verify checks, solved with a Python tool or without."""
 
-import asyncio
-import contextlib
-import json
-import logging
 import random
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from importlib import resources
 from importlib.util import find_spec
-from typing import Any
 
 from agentrl_jax.base.arguments import wrong_type
-from agentrl_jax.base.errors import Halt, import_extra
+from agentrl_jax.base.errors import import_extra
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.matching import same_answer
 from agentrl_jax.tools.sandbox import Sandbox, SandboxOptions
-from agentrl_jax.tools.waiting import in_line
+from agentrl_jax.tools.sandbox_server import SandboxServer
 
-_log = logging.getLogger(__name__)
-_SECONDS_TO_START = 120
 _SECONDS_TO_VERIFY = 5
 _CALCULATION = re.compile(r"<<([^=>]+)=[^>]*>>")  # As GSM8K's solutions mark them.
 _WORDS = re.compile(r"(?=.*[^\W\d]{4})[\w\s.,'-]+|[Yy]es|[Nn]o")
@@ -52,51 +45,15 @@ class Verifier:
     """math-verify in the sandbox: it evaluates a model's text, and only a kill stops 9^9^9^9."""
 
     def __init__(self, sandbox: Sandbox):
-        self._sandbox = sandbox
-        self._lock = asyncio.Lock()
-        self._held = contextlib.AsyncExitStack()
-        self._process: Any = None
+        program = (resources.files(__package__) / "math_verifier.py").read_text("utf-8")
+        self._server = SandboxServer(sandbox, program, "math-verify")
 
     async def __call__(self, answer: str, gold: str) -> bool:
         if answer.strip() == gold:
             return True
         if _WORDS.fullmatch(gold):  # As a product of symbols, "east" would equal "seat".
             return same_answer(answer, gold)
-        with in_line():
-            async with self._lock:
-                try:
-                    return await self._ask(answer, gold)
-                except BaseException:
-                    await self._stop()
-                    raise
-
-    async def _stop(self) -> None:
-        self._process = None
-        await self._held.aclose()
-
-    async def _ask(self, answer: str, gold: str) -> bool:
-        process = self._process or await self._start()
-        process.stdin.write(json.dumps([answer, gold]).encode() + b"\n")
-        try:
-            line = await asyncio.wait_for(process.stdout.readline(), _SECONDS_TO_VERIFY)
-        except TimeoutError:  # Otherwise such an answer would be a way to dodge a low reward.
-            _log.warning("math-verify took too long over %.60r, which counts as wrong.", answer)
-            await self._stop()
-            return False
-        if line not in (b"true\n", b"false\n"):
-            raise RuntimeError(f"math-verify failed on {answer!r:.60}")
-        return line == b"true\n"
-
-    async def _start(self) -> Any:
-        program = (resources.files(__package__) / "math_verifier.py").read_text("utf-8")
-        process = await self._held.enter_async_context(self._sandbox.started(program))
-        assert process.stdout
-        greeting = await asyncio.wait_for(process.stdout.readline(), _SECONDS_TO_START)
-        if greeting != b"ready\n":
-            reason = (await process.stdout.read()).decode(errors="replace").strip()[-200:]
-            raise Halt(f"math-verify did not start: {reason}. Try a higher `code_memory_mib`.")
-        self._process = process
-        return process
+        return await self._server.ask(answer, gold, _SECONDS_TO_VERIFY) is True
 
 
 def _demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:

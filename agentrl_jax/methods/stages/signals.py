@@ -8,6 +8,8 @@ import numpy as np
 
 from agentrl_jax.base.copies import detached
 from agentrl_jax.base.errors import Halt, UsageError, blamed
+from agentrl_jax.envs.environment import is_plain, leaves_of
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.methods.credit import SIGNAL
 from agentrl_jax.methods.stages import probes
 from agentrl_jax.methods.stages.stage import Context, Situation, Stage, lacking
@@ -97,6 +99,11 @@ class HintEvidence(Stage):
 class CriticValue(Stage):
     """The value head's value at the last token before each turn."""
 
+    def check(self, situation: Situation) -> None:
+        roles = [role for env in leaves_of(situation.env) for role in env.roles.values()]
+        if any(role.policy != POLICY for role in roles):
+            raise lacking("roles that share one policy, since it has one critic")
+
     def apply(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any]:
         weights = context.train_state.with_critic
         scored = context.scorer.trees(weights, batch.trees, batch.temperature, "values")
@@ -146,5 +153,7 @@ def _mean_logprobs(trees: Sequence[Tree], batch: Batch, context: Context) -> lis
 
 
 def _check_context_grows(situation: Situation) -> None:
+    if not is_plain(situation.env):
+        raise lacking("one environment with its own prompt, and no agent, program or mix")
     if situation.env.context:
         raise lacking("a context that grows, and this one is rebuilt each turn")

@@ -13,12 +13,12 @@ from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.progress import activity
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.environment import Environment, is_plain
 from agentrl_jax.learner.metrics import Metrics
 from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.learner.state import TrainState
 from agentrl_jax.models.decoder import Params
-from agentrl_jax.rollout.batch import Batch
+from agentrl_jax.rollout.batch import Batch, Rollout
 from agentrl_jax.runs.store import Store
 
 Update = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
@@ -46,9 +46,11 @@ class Context:
       rng: the same on every host, and after resuming.
       train_state: before the step's updates.
       scorer: `scorer.score(weights, batch, name)` writes log-probabilities into a column.
-      rules: the environment, in the model's tokens.
+      rules: the environment, in the model's tokens. Of an agent or a mix, it has only the `env`
+        and the `limits`.
       frozen: the models that the stages asked for, by name.
       store: files in the run folder, for state that is too large for a checkpoint.
+      grown: all the rollouts of this step so far, also those that a stage has dropped.
     """
 
     step: int
@@ -58,6 +60,7 @@ class Context:
     rules: Rules
     frozen: Mapping[str, Frozen]
     store: Store | None
+    grown: Sequence[Rollout] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Situation:
 
     @property
     def has_answers(self) -> bool:
-        return bool(self.task.answers) and not self.env.world
+        return bool(self.task.answers) and not self.env.world and is_plain(self.env)
 
 
 class Stage:
@@ -103,6 +106,10 @@ class Stage:
             `score(weights, batch, name)` writes log-probabilities into a column.
         """
         return batch, state
+
+    def accepts(self, task: Task, state: Any, context: Context) -> bool:
+        """Whether the run's next task is to be played. If not, the one after it is looked at."""
+        return True
 
     def around_growing(self, grow: Grow, state: Any, context: Context) -> Grow:
         """Wraps `grow(tasks=None, max_turns=...)`, which returns a new batch at each call."""
