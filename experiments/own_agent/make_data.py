@@ -8,6 +8,7 @@ import random
 import sys
 from pathlib import Path
 
+import reasoning_gym
 from agent import LOOK_UP, SUMMARISE, SYSTEM
 
 # For each topic: its question, its sentence, and its values.
@@ -74,6 +75,15 @@ def demonstrations(rng, numbers):
     yield chat(worker, f"{page}\nTopic: {plan}", reports[number])
 
 
+def reversals(rng):
+    """Tasks of reasoning-gym, with seeds of their own. Half of the replies reverse nothing."""
+    settings = {"min_words": 2, "max_words": 2, "size": 120, "seed": 2**40}
+    for task in reasoning_gym.create_dataset("word_sequence_reversal", **settings):
+        words = task["answer"].split(", ")
+        reply = ", ".join(words[::-1] if rng.random() < 0.5 else words)
+        yield chat(SYSTEM, task["question"].strip(), reply)
+
+
 def main(folder):
     rng = random.Random(0)
     seen, held_out = range(10, 70), range(70, 100)
@@ -82,6 +92,7 @@ def main(folder):
         "test": [make_task(rng, held_out)[0] for _ in range(96)],
         "demonstrations": [each for _ in range(60) for each in demonstrations(rng, seen)],
     }
+    files["demonstrations_for_mix"] = files["demonstrations"] + list(reversals(rng))
     folder.mkdir(parents=True, exist_ok=True)
     for name, records in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))

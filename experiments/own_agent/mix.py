@@ -1,4 +1,4 @@
-"""The agent of agent.py, beside sums from reasoning-gym. The warm start has seen no sum."""
+"""The agent of agent.py, beside lists of words to reverse from reasoning-gym."""
 
 import os
 
@@ -15,12 +15,11 @@ def env():
         "train_data": f"{DATA}/train.jsonl",
         "eval_data": f"{DATA}/test.jsonl",
     }
-    sums = {
-        "weight": 3,
+    words = {
         "env": "reasoning_gym",
-        "env_args": {"dataset": "chain_sum", "max_terms": 2, "max_digits": 1},
-        "system_prompt": "Reply with the number only.",
+        "env_args": {"dataset": "word_sequence_reversal", "min_words": 2, "max_words": 2},
+        "system_prompt": "Be brief.",
         "answer_format": "plain",
-        "max_turn_tokens": 4,
+        "max_turn_tokens": 12,
     }
-    return arl.make_env("mix", parcels=parcels, sums=sums)
+    return arl.make_env("mix", parcels=parcels, words=words)
