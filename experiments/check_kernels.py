@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from agentrl_jax.models.description import Attention
 from agentrl_jax.models.layers import paged_attention as paged
+from agentrl_jax.models.layers.experts import mix
+from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.models.layers.tree_attention import tree_attention
-from agentrl_jax.models.shapes import SHAPES, SMOLLM2_135M
 from agentrl_jax.parallel.hardware import Chip, local_chip
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.tree.packing import pack
@@ -61,14 +63,13 @@ def paged_error(chip: Chip, dtype: str, chunk: int, head: int, window: int | Non
     for slot, end in ends.items():
         new[slot] = end + np.arange(chunk)
     calls = [(_inputs(rng, where.size, head), where) for where in (earlier, new)]
-    sizes = {"num_hidden_layers": 1, "num_key_value_heads": KV_HEADS, "head_dim": head}
-    config = dataclasses.replace(SHAPES[SMOLLM2_135M], **sizes)
+    spec = Attention(heads=KV_HEADS, kv_heads=KV_HEADS, head_size=head, scale=1, rope=Rope())
 
     def run(chip: Chip) -> jax.Array:
         entries = 1024 // chip.page
         tables = np.random.default_rng(0).permutation(4 * entries).reshape(4, entries)
         tables[2, : shared // chip.page] = tables[0, : shared // chip.page]
-        (cache,) = paged.empty_cache(config, tables.size, dtype, chip)
+        cache = paged.empty_pages(spec, tables.size, dtype, chip)
         for qkv, where in calls:
             out, cache = paged.paged_attention(
                 *qkv,
@@ -80,6 +81,25 @@ def paged_error(chip: Chip, dtype: str, chunk: int, head: int, window: int | Non
                 chip=chip,
             )
         return out[np.flatnonzero(new != paged.NO_POSITION)]
+
+    plain = dataclasses.replace(chip, kernels=None)
+    return _error(*(jax.jit(run, static_argnums=0)(which) for which in (chip, plain)))
+
+
+def experts_error(chip: Chip, dtype: str, tokens: int) -> float:
+    """The same for a mixture of 16 experts, in its output and its four gradients."""
+    rng = np.random.default_rng(0)
+    experts = jnp.array(rng.random((tokens, 16)).argsort(axis=1)[:, :4])
+    shapes = (tokens, 256), (tokens, 4), (16, 384, 256), (16, 256, 192), (tokens, 256)
+    *inputs, cotangent = (jnp.float32(rng.normal(0, 0.3, shape)) for shape in shapes)
+
+    def run(chip: Chip) -> Any:
+        def mixed(x: Any, weights: Any, gate_up: Any, down: Any) -> jax.Array:
+            settings = {"activation": jax.nn.silu, "dtype": dtype, "chip": chip}
+            return mix(x, experts, weights, gate_up=gate_up, down=down, **settings)
+
+        out, pull_back = jax.vjp(mixed, *inputs)
+        return out, pull_back(cotangent)
 
     plain = dataclasses.replace(chip, kernels=None)
     return _error(*(jax.jit(run, static_argnums=0)(which) for which in (chip, plain)))
@@ -113,6 +133,11 @@ def main() -> None:
             errors[name] = error
             if not error < TOLERANCE[dtype]:
                 wrong.append(name)
+    for tokens in (8, 600):
+        name = f"experts, bfloat16, {tokens} tokens"
+        errors[name] = experts_error(chip, "bfloat16", tokens)
+        if not errors[name] < TOLERANCE["bfloat16"]:
+            wrong.append(name)
     print(json.dumps(errors))
     if wrong:
         sys.exit(f"A kernel is wrong: {'; '.join(wrong)}. AGENTRL_KERNELS=0 trains without them.")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from agentrl_jax.cli.main import main
-from agentrl_jax.models import tensors
+from agentrl_jax.models import naming
 from agentrl_jax.models.decoder import param_shapes
 from agentrl_jax.runs.settings import as_arguments
 from agentrl_jax.training.policy import open_policy
@@ -54,9 +54,11 @@ def refusal(capsys, *arguments, **flags):
 def gathered(named_tensors, config):
     """Float32 weights on the host, from a stream that has them all."""
     params = jax.tree.map(lambda x: np.empty(x.shape, np.float32), param_shapes(config))
-    views = dict(tensors.named(params))
+    places = {place.name: place for place in naming.places(params, config)}
+    places |= {place.name: place for place in naming.places(params, config, split_experts=True)}
     for name, tensor in named_tensors:
-        views[name][...] = tensor
+        place = places[name]
+        place.array_in(params)[place.where] = place.as_ours(tensor)
     return params
 
 

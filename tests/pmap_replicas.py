@@ -7,7 +7,7 @@ import numpy as np
 
 from agentrl_jax.parallel.hardware import local_chip
 from agentrl_jax.parallel.replicas import has_replica_axis
-from agentrl_jax.parallel.sharding import DATA, FSDP, TENSOR
+from agentrl_jax.parallel.sharding import DATA, EXPERT, FSDP, TENSOR
 
 
 class PmapReplicas:
@@ -15,7 +15,7 @@ class PmapReplicas:
 
     def __init__(self, count):
         self.count = count
-        self.shape = {DATA: count, FSDP: 1, TENSOR: 1}
+        self.shape = {DATA: count, FSDP: 1, EXPERT: 1, TENSOR: 1}
         self.chip = local_chip()
 
     def share(self, values):

@@ -127,6 +127,7 @@ def test_a_model_takes_paths_dictionaries_and_dtypes(toy_folder):
         "dtype": "bfloat16",
         "lora_rank": 4,
         "lora_alpha": None,
+        "continue_adapter": False,
     }
     assert model.config.lora_alpha == 8 and model.replicas.shape["fsdp"] == 2
 

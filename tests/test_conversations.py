@@ -34,7 +34,7 @@ def record(source):
 
 
 def shown(source, template="qwen", **settings):
-    model = Policy(toys.CONFIG, chat(template), None, tensors=None)
+    model = Policy(toys.CONFIG, chat(template), None, None, None, None)
     return show_conversation(defaults_of(*GROUPS) | settings, model, [record(source)]).text
 
 

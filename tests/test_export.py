@@ -63,7 +63,7 @@ def test_the_merged_weights_are_the_base_plus_the_adapter(adapted, warm, tmp_pat
     np.testing.assert_allclose(change, 6 / 2 * b @ a, atol=1e-7)
     flags = {"model": tmp_path / "merged", "output": tmp_path / "again"}
     assert "--lora_rank" in refusal(capsys, "export", adapter=True, **flags)
-    assert "only an adapter" in refusal(capsys, "export", **flags | {"model": tmp_path / "adapter"})
+    assert "is a run" in refusal(capsys, "export", **flags | {"model": tmp_path / "adapter"})
 
 
 def test_an_export_says_what_it_is_and_names_no_local_folder(adapted, tmp_path):

@@ -11,9 +11,9 @@ from jax._src.pallas.mosaic.interpret.shared_memory import SharedMemory
 from jax._src.pallas.mosaic.interpret.utils import to_range
 from jax._src.state.types import ReshapeTransform
 
+from agentrl_jax.models.cache import empty_cache
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.layers.kernels.tree import visible_blocks
-from agentrl_jax.models.layers.paged_attention import empty_cache
 from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.models.layers.tree_mask import TreeMask
 from agentrl_jax.models.shapes import SHAPES
@@ -21,7 +21,7 @@ from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.planning.recipe import Recipe
 from agentrl_jax.planning.rehearsal import Understudy, rehearse
 from experiments import check_kernels
-from tests import toys
+from tests import families, toys
 from tests.test_rollout import TREE, assert_fresh_logprobs
 
 CHIPS = {kind: Chip("cpu", 2**31, kind, interpret=True) for kind in ("tpu", "gpu")}
@@ -108,7 +108,10 @@ def test_a_rollout_through_the_kernels_has_the_logprobs_of_a_fresh_pass():
 @pytest.mark.parametrize(
     ("kind", "platform", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")]
 )
-def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatch, toy_folder):
+@pytest.mark.parametrize("family", ["dense", pytest.param("hybrid", marks=pytest.mark.slow)])
+def test_the_whole_step_lowers_with_its_kernels(
+    kind, platform, call, family, monkeypatch, toy_folder
+):
     if jax.__version_info__ >= (0, 11):  # It asks which GPU this is, and the mesh is of CPUs.
         name = "jax._src.pallas.triton.gpu_info.get_device_kind"
         monkeypatch.setattr(name, lambda: "NVIDIA H100")
@@ -126,6 +129,13 @@ def test_the_whole_step_lowers_with_its_kernels(kind, platform, call, monkeypatc
     config = dataclasses.replace(
         toys.CONFIG, sliding=Sliding((True, False), 9, Rope()), lora_rank=2
     )
+    if family == "hybrid":
+        mesh = toys.replicas("fsdp=2,expert=2,tensor=2").mesh
+        config = families.config("qwen3_5_moe_text")
     replicas = Understudy(mesh, Chip(kind, 2**34, kind), lower)
     rehearse(dataclasses.replace(recipe, config=config), replicas)
     assert with_kernels == {"prefill", "decode", "accumulate", "run_model"}
+
+
+def test_the_experts_kernel_with_several_tiles():
+    assert check_kernels.experts_error(CHIPS["gpu"], "float32", 8) < 1e-5

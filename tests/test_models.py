@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.models import tensors
+from agentrl_jax.models import naming, tensors
 from agentrl_jax.models.config import ModelConfig, Sliding
 from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.models.layers.tree_attention import tree_attention
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.tree.packing import pack
-from tests import toys
+from tests import families, toys
 from tests.commands import gathered
 from tests.toys import CONFIG
 
@@ -78,7 +78,7 @@ def test_yarn_that_a_user_adds_lengthens_the_context():
 def test_the_text_part_of_a_multimodal_gemma_is_read(tmp_path):
     config = dataclasses.replace(CONFIG, **GEMMA)
     params, whole = toys.random_params(0, config), {"model_type": "gemma3"}
-    stored = {f"language_model.{name}": x for name, x in tensors.named(params)}
+    stored = {f"language_model.{name}": x for name, x in naming.named(params, config)}
     tensors.write(tmp_path, [*stored.items(), ("vision_tower.weight", np.ones(1))], "float32")
     assert ModelConfig.from_hf(whole | {"text_config": config.to_hf("float32")}) == config
     chex.assert_trees_all_equal(gathered(tensors.read(tmp_path, config), config), params)
@@ -114,3 +114,30 @@ def test_what_is_not_implemented_is_refused_by_name(change, named):
 def test_weights_that_do_not_fit_the_config_are_refused(toy_folder, change, message):
     with pytest.raises(UsageError, match=message):
         list(tensors.read(toy_folder, dataclasses.replace(CONFIG, **change)))
+
+
+@pytest.mark.parametrize("family", families.NEWER)
+def test_each_familys_settings_are_written_as_they_were_read(family):
+    config = families.config(family)
+    assert ModelConfig.from_hf(json.loads(json.dumps(config.to_hf("float32")))) == config
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3_moe", {"output_router_logits": True}),
+        ("qwen3_moe", {"use_sliding_window": True}),
+        ("granitemoe", {"attention_bias": True}),
+        ("qwen3_5_text", {"attn_output_gate": False}),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 6}),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}),
+        ("smollm3", {"partial_rotary_factor": 0.5}),
+        ("gemma4_small", {"use_bidirectional_attention": "all"}),
+        ("gemma4_small", {"vocab_size_per_layer_input": 100}),
+        ("gemma4_small", {"per_layer_config": {"0": {"head_dim": 4}}}),
+        ("gemma4_small", {"num_kv_shared_layers": 5}),
+    ],
+)
+def test_what_a_newer_family_does_not_implement_is_refused_by_name(family, change):
+    with pytest.raises(UsageError, match=next(iter(change))):
+        families.config(family, **change)

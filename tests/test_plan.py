@@ -34,12 +34,23 @@ def test_the_shapes_have_the_published_numbers_of_parameters(name, billions):
     assert round(sum(math.prod(x.shape) for x in shapes) / 1e9, 2) == billions
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("qwen*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", sorted(RECIPES.glob("qwen*[478]b_*")), ids=lambda path: path.stem
+)
 def test_each_recipe_fits_a_node_of_h100s_beside_a_retriever(recipe):
     files = (f"--flagfile={path}" for path in (recipe, RECIPES / "h100_node.flags"))
     result = agentrl("plan", *files, topology="h100:8")
     assert (result["fits"], result["method"], result["advice"]) == (True, "arithmetic estimate", [])
     assert result["limit_per_chip"] == pytest.approx(0.9 * 0.7 * 79 * 2**30)
+
+
+def test_the_recipe_with_experts_fits_two_nodes_and_not_one():
+    files = ("qwen3_30b_a3b_multihop.flags", "h100_two_nodes.flags")
+    flags = [f"--flagfile={RECIPES / name}" for name in files]
+    two, one = (agentrl("plan", *flags, topology=name) for name in ("h100:16", "h100:8"))
+    assert two["fits"] and not one["fits"]
+    experts = 48 * 128 * 3 * 2048 * 768
+    assert two["parts"]["weights"] == pytest.approx(4 * (experts / 16 + 1.54e9 / 8), rel=0.01)
 
 
 def test_the_parts_agree_with_hand_arithmetic():

@@ -24,7 +24,7 @@ from agentrl_jax.cli.main import main
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.evaluation.predictions_file import check_predictions, write_predictions
 from agentrl_jax.learner.state import TrainState
-from agentrl_jax.models import tensors
+from agentrl_jax.models import naming
 from agentrl_jax.parallel import hosts
 from agentrl_jax.parallel.replicas import MeshReplicas
 from agentrl_jax.runs.folder import Fingerprints, RunFolder
@@ -393,7 +393,9 @@ def test_an_export_fills_an_empty_folder_and_does_not_replace_it(toy_folder, tmp
 
 def test_our_reader_of_one_layer_agrees_with_orbax(warm):
     with ocp.StandardCheckpointer() as checkpointer:
-        wanted = dict(tensors.named(checkpointer.restore(warm / "checkpoints/1/params")))
+        wanted = dict(
+            naming.named(checkpointer.restore(warm / "checkpoints/1/params"), toys.CONFIG)
+        )
     np.testing.assert_equal(dict(open_policy(str(warm)).tensors()), jax.device_get(wanted))
 
 

@@ -12,7 +12,7 @@ from jax.experimental import mesh_utils
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.learner.state import TrainState
-from agentrl_jax.models import lora, tensors
+from agentrl_jax.models import lora, naming, tensors
 from agentrl_jax.models.config import Sliding
 from agentrl_jax.models.layers.rope import Rope
 from agentrl_jax.parallel.mesh import arranged, make_mesh, mesh_shape
@@ -87,7 +87,11 @@ def test_a_sharded_adapter_of_gemma_has_the_gradient_that_the_merged_weights_imp
         toys.random_params(0, config),
     )
     adapter = nudged(lora.init_adapter(adapted, 0), 1)
-    pairs = {name: [adapter["layers"][f"{name}_{x}"] for x in "ab"] for name in PROJECTIONS}
+    pairs = {
+        name: [adapter["layers"][f"{name}_{x}"] for x in "ab"]
+        for name in PROJECTIONS
+        if name in base["layers"]
+    }
     changed = {name: base["layers"][name] + 0.5 * b @ a for name, (a, b) in pairs.items()}
 
     def totals(config, mesh, trained):
@@ -136,7 +140,7 @@ def test_the_sampler_splits_its_weights_and_cache_over_tensor():
 
 @pytest.mark.parametrize(
     ("spec", "shape"),
-    [(None, [8, 1, 1]), ("tensor=2, fsdp=-1", [1, 4, 2]), ("fsdp=2,data=3", [3, 2, 1])],
+    [(None, [8, 1, 1, 1]), ("tensor=2, fsdp=-1", [1, 4, 1, 2]), ("expert=2,data=3", [3, 1, 2, 1])],
 )
 def test_mesh_sizes(spec, shape):
     assert mesh_shape(spec, 8) == shape
@@ -161,7 +165,7 @@ def test_tensor_stays_within_a_host_and_divides_the_heads():
 
 def test_each_shard_is_read_once_and_as_it_is_stored(tmp_path, monkeypatch):
     params = jax.tree.map(lambda x: x.astype("bfloat16"), toys.random_params())
-    tensors.write(tmp_path, tensors.named(params), "bfloat16")
+    tensors.write(tmp_path, naming.named(params, toys.CONFIG), "bfloat16")
     parts = []
 
     def read(stored, index, real=tensors._Stored.read):

@@ -25,7 +25,7 @@ from agentrl_jax.learner.state import TrainState
 from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.methods.presets import method_of
 from agentrl_jax.models import decoder
-from agentrl_jax.models.layers import paged_attention
+from agentrl_jax.models.cache import empty_cache
 from agentrl_jax.models.layers.logprobs import token_logprobs
 from agentrl_jax.rollout import programs
 from agentrl_jax.training.options import TrainOptions
@@ -107,7 +107,7 @@ def assert_same_update(totals, loss, gradient, tolerance=1e-5):
     # The loss adds up terms of size 1, which can nearly cancel.
     assert totals.loss == pytest.approx(float(loss), rel=tolerance, abs=1e-6)
     for got, wanted in zip(*map(jax.tree.leaves, (totals.gradient, gradient)), strict=True):
-        assert np.linalg.norm(got - wanted) < tolerance * np.linalg.norm(wanted)
+        assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize(
@@ -321,10 +321,12 @@ def test_no_program_holds_all_logits_or_all_attention_scores():
 
     grid, table = np.zeros((64, programs.PREFILL_CHUNK), int), np.zeros((64, 8), int)
     slots = programs.PrefillSlots(grid, grid, table)
-    weights = jax.eval_shape(functools.partial(decoder.sampling_weights, dtype="float32"), shapes)
+    weights = jax.eval_shape(
+        functools.partial(decoder.sampling_weights, config=config, dtype="float32"), shapes
+    )
     chip = toys.replicas().chip
     prefill = functools.partial(programs.prefill, config=config, dtype="float32", chip=chip)
-    cache = paged_attention.empty_cache(config, 8, "float32", chip)
+    cache = empty_cache(config, 8, "float32", chip)
     assert largest_array(prefill, weights, cache, slots) == config.vocab_size * config.hidden_size
 
 

@@ -15,7 +15,7 @@ from agentrl_jax.agents.program import TRAINING, RunJobs, Sampled
 from agentrl_jax.agents.rules import Limits, Rules
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
-from agentrl_jax.models import huggingface, tensors
+from agentrl_jax.models import huggingface, naming, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import param_shapes
 from agentrl_jax.models.model import Model
@@ -75,7 +75,7 @@ def write_folder(folder, config=CONFIG, params=None):
     write_text_files(folder)
     for name, text in huggingface.config_files(config, chat().token_ids, "float32").items():
         (folder / name).write_text(text)
-    tensors.write(folder, tensors.named(params or searcher()), "float32")
+    tensors.write(folder, naming.named(params or searcher(), config), "float32")
     return folder
 
 
@@ -104,7 +104,7 @@ def random_params(seed=0, config=CONFIG):
     rng = np.random.default_rng(seed)
 
     def draw(path, shape):
-        is_norm = "norm" in path[-1].key
+        is_norm = "norm" in path[-1].key or "scal" in path[-1].key
         return (is_norm + rng.normal(0, 0.2, shape.shape)).astype(np.float32)
 
     return jax.tree_util.tree_map_with_path(draw, param_shapes(config))
@@ -122,8 +122,9 @@ def scripted(follows, noise=0.0, config=CONFIG):
         if word is not ANY:
             params["embed_tokens"][ids(word)] = np.eye(CONFIG.hidden_size)[i]
         params["lm_head"][ids(*options), i] = 5
-    for name in ("o_proj", "down_proj"):
-        params["layers"][name] *= noise
+    for stack in config.stacks:
+        for name in params[stack].keys() & {"o_proj", "out_proj", "down_proj", "experts_down"}:
+            params[stack][name] *= noise
     return params
 
 
@@ -133,6 +134,13 @@ def searcher(config=CONFIG):
     follows = dict.fromkeys(letters, (*letters, "</search>"))
     start = {ANY: ["<search>", "a", "b"], "<search>": letters, "a": ["<search>", "b"]}
     return scripted(follows | start | {"b": ["<search>", END]}, noise=0.01, config=config)
+
+
+def rambler(config):
+    """Searches until it is stopped, for long queries. The context shifts its odds a good deal."""
+    letters = ["x", "y", "z", "u", "v"]
+    follows = dict.fromkeys(letters, (*letters, "</search>"))
+    return scripted(follows | {ANY: ["<search>"], "<search>": letters}, noise=0.04, config=config)
 
 
 def echo(query):

@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from agentrl_jax.agents.demonstrations import Span
@@ -18,8 +18,8 @@ from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
 from agentrl_jax.text import thinking
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
+from agentrl_jax.text.call_forms import CallForm
 from agentrl_jax.text.chat import Chat, Message
-from agentrl_jax.text.native import split_tagged_calls
 from agentrl_jax.text.protocols import ToolCall, ToolSchema
 from agentrl_jax.tools.tool import Tool
 
@@ -159,8 +159,9 @@ class Transcriber:
             if index == 0:
                 given = protocol.prompt(turn.messages)
             elif turn.results:
-                results = self._as_cut(dialogue, turn.results, closed, place)
-                given = protocol.results(results, closed=closed, then=turn.messages)
+                names = [x.name for x in protocol.parse(turns[index - 1].reply, closed=closed)]
+                frame = functools.partial(protocol.results, closed=closed, names=names)
+                given = frame(self._as_cut(frame, turn.results, place), then=turn.messages)
             else:
                 given = chat.follow_up(turn.messages, closed=closed)
             lead = chat.lead(given)
@@ -169,14 +170,13 @@ class Transcriber:
             if lead == thinking.EMPTY and "".join(left_out.split()) not in ("", thinking.EMPTY):
                 self._note(place, "the reasoning is left out, since the template skips thinking")
             closed = not reply.endswith(protocol.stop_strings)
-            end = [chat.end_of_turn] if closed else []
+            end = [chat.end_of(reply)] if closed else []
             yield Span(given, trained=False)
             yield Span([*chat.encode(reply), *end], trained=turn.trained)
 
-    def _as_cut(self, dialogue: Dialogue, texts: list[str], closed: bool, place: str) -> list[str]:
+    def _as_cut(self, frame: Callable, texts: list[str], place: str) -> list[str]:
         if self._observation_limit is None:
             return texts
-        frame = functools.partial(dialogue.protocol.results, closed=closed)
         cut = fit(frame, texts, self._observation_limit).texts
         if cut != texts:
             self._note(place, "a result is cut to `max_observation_tokens`, as in a rollout")
@@ -240,7 +240,7 @@ def _whole(dialogue: Dialogue, message: Message) -> Message:
 def _without_inline_calls(dialogue: Dialogue, text: str) -> tuple[str, list[ToolCall]]:
     """Takes out the calls in `<tool_call>` tags, if they are all valid calls of offered tools."""
     thought, closing, said = text.rpartition(thinking.CLOSE)
-    prose, calls = split_tagged_calls(said)
+    prose, calls = CallForm().split(said)
     if not calls or any(call.error or call.name not in _names(dialogue) for call in calls):
         return text, []
     if not prose.strip():

@@ -85,10 +85,11 @@ def _run_jobs(rules: Rules, transition: Transition) -> Transition:
 
 
 def _tokens_of(rules: Rules, move: Move, lead: str) -> list[int]:
-    tokens = rules.dialogue.chat.encode(rules.dialogue.write(move, lead))
+    reply = rules.dialogue.write(move, lead)
+    tokens = rules.dialogue.chat.encode(reply)
     ends_with_stop_string = move.tool and rules.dialogue.protocol.stop_strings
     if not ends_with_stop_string:
-        tokens.append(rules.chat.end_of_turn)
+        tokens.append(rules.chat.end_of(reply))
     return tokens
 
 

@@ -12,7 +12,7 @@ from agentrl_jax.envs.worlds import Worlds
 from agentrl_jax.text import thinking
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.text.chat import Chat, Message
-from agentrl_jax.text.native import JsonProtocol
+from agentrl_jax.text.native import native_protocol
 from agentrl_jax.text.protocols import ToolCall, ToolProtocol, ToolSchema
 from agentrl_jax.text.tags import PAPER_FRAME, SEARCH_R1_FRAME, TagProtocol
 from agentrl_jax.tools.tool import Tool
@@ -153,7 +153,7 @@ def _refuse_unless_plain(env: Environment) -> None:
 
 def _protocol(name: str, chat: Chat, schemas: Sequence[ToolSchema]) -> ToolProtocol:
     if name == "json":
-        return JsonProtocol(chat, schemas)
+        return native_protocol(chat, schemas)
     frame = SEARCH_R1_FRAME if name == "search_r1" else PAPER_FRAME
     return TagProtocol(chat, schemas, frame)
 

@@ -205,7 +205,8 @@ class Rules(Program):
         """Ends a turn whose calls are all answered."""
         protocol = self.dialogue.protocol
         texts = [f"Error: {r.error}" if r.error else r.value for r in state.results]
-        frame = functools.partial(protocol.results, closed=state.closed)
+        names = [call.name for call in state.requests]
+        frame = functools.partial(protocol.results, closed=state.closed, names=names)
         observation = fit(frame, texts, self.limits.max_observation_tokens)
         state = state.with_episode(turn_rewards=(*state.episode.turn_rewards, state.turn_reward))
         response = state.response + protocol.empty_result

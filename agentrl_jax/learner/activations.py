@@ -1,10 +1,12 @@
 """The memory of the backward pass, and the lengths of sequences that it allows."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.description import Attention, Layer, Mlp
 from agentrl_jax.parallel.replicas import Replicas
-from agentrl_jax.parallel.sharding import TENSOR
+from agentrl_jax.parallel.sharding import EXPERT, TENSOR
 from agentrl_jax.rollout.capacity import weight_bytes
 
 _LEAST_SHARE_OF_MEMORY = 1 / 4
@@ -32,13 +34,12 @@ def choose_lengths(
 ) -> Lengths:
     """What the two flags leave unset follows from a share of the chip's memory."""
     memory = _for_activations(config, replicas)
-    tensor = replicas.shape[TENSOR]
-    kept = int(memory / token_bytes(config, tensor, kept=True))
+    kept = int(memory / token_bytes(config, replicas.shape, kept=True))
     if rematerialize is not None:
         kept = 0 if rematerialize else 2**31
     if budget:
         return Lengths(budget, budget, kept)
-    room = memory / token_bytes(config, tensor, kept=rematerialize is False)
+    room = memory / token_bytes(config, replicas.shape, kept=rematerialize is False)
     usual = _DEFAULT_LENGTHS[0]
     return Lengths(usual, max((n for n in _DEFAULT_LENGTHS if n <= room), default=usual), kept)
 
@@ -53,18 +54,46 @@ def _for_activations(config: ModelConfig, replicas: Replicas) -> float:
     return max(_SHARE_OF_SPARE_MEMORY * spare, _LEAST_SHARE_OF_MEMORY * memory)
 
 
-def layer_bytes(config: ModelConfig, tensor: int) -> int:
-    """Roughly what one layer works with, per token and device."""
-    hidden = config.hidden_size
-    return 4 * (6 * hidden + 6 * (hidden + config.intermediate_size) // tensor)
+def layer_bytes(config: ModelConfig, mesh: Mapping[str, int]) -> int:
+    """Roughly what the largest layer works with, per token and device."""
+    return 4 * max(_working_numbers(config, layer, mesh) for layer in config.layers)
 
 
-def token_bytes(config: ModelConfig, tensor: int, *, kept: bool) -> int:
+def token_bytes(config: ModelConfig, mesh: Mapping[str, int], *, kept: bool) -> int:
     """Roughly what the backward pass needs per token and device, with activations kept or not."""
-    numbers = config.hidden_size  # A layer's input.
-    if kept:  # See `layers.kept`.
-        heads = config.num_attention_heads + config.num_key_value_heads
-        split = 2 * heads * config.head_dim + 2 * config.intermediate_size
-        outputs = 2 if config.family.mlp_output_norm else 1
-        numbers += outputs * config.hidden_size + split // tensor
-    return 2 * layer_bytes(config, tensor) + 4 * numbers * config.num_hidden_layers
+    numbers = 0
+    for layer in config.layers:
+        numbers += config.hidden_size + layer.own_input_size  # Its inputs.
+        numbers += _kept_numbers(config, layer, mesh) if kept else 0
+    return 2 * layer_bytes(config, mesh) + 4 * numbers
+
+
+def _working_numbers(config: ModelConfig, layer: Layer, mesh: Mapping[str, int]) -> int:
+    hidden, mixer, mlp = config.hidden_size, layer.mixer, layer.mlp
+    split = 6 * (hidden + _dense_size(layer))
+    if not isinstance(mixer, Attention):  # Its chunks' padding and states included.
+        split += 24 * mixer.value_heads * mixer.value_size
+    whole = 6 * hidden
+    if not isinstance(mlp, Mlp):  # Each device has rows for the worst case.
+        whole += mesh[EXPERT] * mlp.active * (2 * hidden + 4 * mlp.size)
+    return whole + split // mesh[TENSOR]
+
+
+def _kept_numbers(config: ModelConfig, layer: Layer, mesh: Mapping[str, int]) -> int:
+    """See `layers.kept`."""
+    mixer, mlp = layer.mixer, layer.mlp
+    if isinstance(mixer, Attention):
+        heads = (3 if mixer.has_output_gate else 2) * mixer.heads + 2 * mixer.kv_heads
+        split = heads * mixer.head_size
+    else:
+        split = mixer.key_heads * mixer.channels + 2 * mixer.value_heads * mixer.value_size
+    split += 2 * _dense_size(layer)
+    whole = (2 if layer.norms.after_mlp else 1) * config.hidden_size
+    if not isinstance(mlp, Mlp):
+        whole += mesh[EXPERT] * mlp.active * 2 * mlp.size
+    return whole + split // mesh[TENSOR]
+
+
+def _dense_size(layer: Layer) -> int:
+    dense = layer.mlp if isinstance(layer.mlp, Mlp) else layer.mlp.shared or layer.mlp.beside
+    return dense.size if dense else 0

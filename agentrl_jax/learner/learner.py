@@ -114,7 +114,7 @@ class Learner:
             starting = replicas.share(self._model.read_params(replicas))
         reference = starting if self._shapes.reference else None
         if config.lora_rank:
-            trained = lora.init_adapter(config, seed)
+            trained = jax.tree.map(jnp.copy, lora.first_adapter(config, starting, seed))
         else:  # An update consumes them, and so they cannot be the reference's own arrays.
             trained = jax.tree.map(jnp.copy, starting) if reference else starting
         params = replicas.share(trained | self._value_head())
@@ -139,8 +139,14 @@ class Learner:
         minibatches = []
         for first in range(0, len(batch), trees):
             part = batch.with_rollouts(batch.rollouts[first : first + trees])
-            replicas = self._model.replicas.count
-            minibatches.append(make_minibatch(part, self._objective, self.scorer.lengths, replicas))
+            minibatch = make_minibatch(
+                part,
+                self._objective,
+                self.scorer.lengths,
+                self._model.replicas.count,
+                chunks=self._model.config.is_recurrent,
+            )
+            minibatches.append(minibatch)
         return [minibatch for minibatch in minibatches if minibatch.trained_tokens]
 
     def score(self, weights: Params, minibatch: MiniBatch, name: str) -> MiniBatch:
@@ -152,16 +158,17 @@ class Learner:
         Args:
           weights: such as `state.policy` or `state.reference`.
           minibatch: from `pack`.
-          name: the column's. Objectives read "old" and "reference".
+          name: the column's. Objectives read "old" and "reference". With experts, "old" takes the
+            sampler's routes, as the update does. For any other column the weights choose theirs.
         """
-        check_weights(weights, self._model.config)
+        config = self._model.config
+        structure: Any = jax.tree.structure(weights)
+        is_base = structure == jax.tree.structure(param_shapes(config))
+        check_weights(weights, config.without_adapter() if is_base else config)
         expect("minibatch", minibatch, MiniBatch, "one item of what pack returns")
         expect("name", name, str, 'the name of a column, such as "old"')
         with activity(f"scoring the column {name}"):
-            columns = [
-                self.scorer.packed(weights, micro.packed, micro.temperature).logprobs
-                for micro in minibatch.micro_batches
-            ]
+            columns = [self._scored(weights, micro, name) for micro in minibatch.micro_batches]
         return minibatch.with_column(name, columns)
 
     def update(
@@ -264,8 +271,8 @@ class Learner:
                 micro = dataclasses.replace(micro, on_policy=np.ones_like(micro.on_policy))
             if "reference" in self._objective.columns and "reference" not in micro.per_token:
                 assert state.reference
-                outputs = self.scorer.packed(state.reference, micro.packed, micro.temperature)
-                micro = micro.with_column("reference", outputs.logprobs)
+                column = self._scored(state.reference, micro, "reference")
+                micro = micro.with_column("reference", column)
             micro = self._with_read_columns(micro, "minibatch")
             total, part = self._accumulate(state.params, state.base, total, micro)
             sums.append(part)
@@ -280,9 +287,15 @@ class Learner:
         )
         return TrainState(params, optimizer, state.reference), metrics
 
+    def _scored(self, weights: Params, micro: MicroBatch, name: str) -> jax.Array:
+        packed = micro.packed
+        if name != "old" and packed.routes is not None:  # Zeros keep the program the same.
+            packed = packed._replace(routes=np.zeros_like(packed.routes))
+        return self.scorer.packed(weights, packed, micro.temperature).logprobs
+
     def _state_shapes(self) -> TrainState:
         config = self._model.config
-        starting = param_shapes(config)
+        starting = lora.starting_shapes(config)
         trained = lora.adapter_shapes(config) if config.lora_rank else starting
         params = trained | jax.eval_shape(self._value_head)
         needs_reference = config.lora_rank or "reference" in self._objective.columns

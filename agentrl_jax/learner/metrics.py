@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from agentrl_jax.learner.minibatch import MiniBatch
 from agentrl_jax.learner.update import Sums
+from agentrl_jax.models.usage import Usage
 
 Metrics = dict[str, float]
 TOTALS = ("updates", "skipped_trees", "skipped_updates", "packed_tokens")
@@ -32,6 +33,8 @@ def update_metrics(minibatch: MiniBatch, sums: Sequence[Sums], applied: Mapping)
     for name in sums[0].over_tokens if sums else ():
         total = sum(float(part.over_tokens[name]) for part in sums)
         metrics[name] = total / max(_weight(name, minibatch), 1)
+    if usages := [part.usage for part in sums if part.usage]:
+        metrics |= Usage(*map(sum, zip(*usages, strict=True))).metrics()
     metrics["grad_norm"] = float(applied["grad_norm"])
     metrics["updates"] = 1
     metrics["skipped_updates"] = int(applied["skipped_updates"])

@@ -96,9 +96,12 @@ class _RowSizes:
 
 
 def make_minibatch(
-    batch: Batch, objective: Objective, lengths: Lengths, replicas: int
+    batch: Batch, objective: Objective, lengths: Lengths, replicas: int, *, chunks: bool = False
 ) -> MiniBatch:
-    """Weighs the tokens over all of `batch`, and then cuts it into micro-batches."""
+    """Weighs the tokens over all of `batch`, and then cuts it into micro-batches.
+
+    With `chunks`, those are cut for recurrent layers.
+    """
     _check_credit(batch, objective)
     sizes = [_row_sizes(rollout.tree, objective.turns_once) for rollout in batch]
     row_weights = _row_weights(sizes, objective.aggregation, batch.response_limit)
@@ -113,6 +116,8 @@ def make_minibatch(
         replicas=replicas,
         whole_rows=objective.whole_rows,
         turns_once=objective.turns_once,
+        routes=True,
+        chunks=chunks,
     )
 
     all_turns = sum(size.turns.sum() for size in sizes)

@@ -38,9 +38,14 @@ def _muon(learning_rate: Any, weight_decay: float, **settings: Any) -> Optimizer
 
 
 def _layer_matrices(params: Params) -> Any:
-    """Muon takes each layer's matrices, [layers, out, in]. AdamW takes embeddings and vectors."""
-    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-    return jax.tree.map(lambda x: matrix if x.ndim == 3 else None, params)
+    """Muon takes each layer's and each expert's matrices. AdamW takes the rest."""
+
+    def dimensions(path: tuple, x: Any) -> Any:
+        if x.ndim < 3 or path[-1].key == "conv1d":
+            return None
+        return optax.contrib.MuonDimensionNumbers(reduction_axis=x.ndim - 1, output_axis=x.ndim - 2)
+
+    return jax.tree.map_with_path(dimensions, params)
 
 
 def _sgd(learning_rate: Any, weight_decay: float, **settings: Any) -> Optimizer:

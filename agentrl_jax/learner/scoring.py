@@ -49,6 +49,7 @@ class Scorer:
             budget=self.lengths.budget,
             longest=self.lengths.longest,
             replicas=self._replicas.count,
+            chunks=self.forward.config.is_recurrent,
         )
         results = [
             self.packed(weights, packed, temperature, entropy=output == "entropy")

@@ -21,7 +21,8 @@ class TrainState(NamedTuple):
 
     Attributes:
       params: the trained weights, in float32. With LoRA, only the adapter. They may include a
-        "value_head". The weights under "layers" have a leading axis over the layers.
+        "value_head". The weights under "layers" have a leading axis over the layers. Layers of
+        other shapes are under "layers_2" and so on.
       optimizer: the optax state.
       reference: the starting weights, if the objective or an adapter needs them.
       others: if roles train more policies, the state of each by its name. They share `reference`.

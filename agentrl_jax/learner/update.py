@@ -10,28 +10,31 @@ import optax
 from agentrl_jax import estimators
 from agentrl_jax.base.errors import blamed
 from agentrl_jax.estimators.rows import UNTRAINED
-from agentrl_jax.learner.forward import Forward, Outputs, run_model
+from agentrl_jax.learner.forward import Forward, Outputs, run_and_count
 from agentrl_jax.learner.minibatch import MicroBatch
 from agentrl_jax.learner.objective import Objective
 from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.usage import Usage
 from agentrl_jax.parallel import sharding
 from agentrl_jax.rollout.batch import ADVANTAGE
 from agentrl_jax.tree.packing import PADDING, row_table
 
 
 class Sums(NamedTuple):
-    """Scalars that add up over micro-batches and replicas.
+    """Numbers that add up over micro-batches and replicas.
 
     Attributes:
       loss: the objective's.
       parts: named parts of the loss.
       over_tokens: named sums over the trained tokens.
+      usage: of any experts.
     """
 
     loss: jax.Array
     parts: Mapping[str, jax.Array]
     over_tokens: Mapping[str, jax.Array]
+    usage: Usage | None = None
 
 
 def gradient(
@@ -40,7 +43,7 @@ def gradient(
     """One sequence's part of the gradient. The model runs on its trees, and the loss on rows."""
 
     def loss_of(params: Params) -> tuple[jax.Array, Sums]:
-        outputs = run_model(
+        outputs, usage = run_and_count(
             forward,
             lora.attach(base, params) if base else params,
             micro.packed,
@@ -56,7 +59,7 @@ def gradient(
         over_tokens = {name: jnp.where(count, x * count, 0) for name, x in value.means.items()}
         if "old" in rows:
             over_tokens["logprob_gap"] = jnp.abs(rows["old"] - rows["sampler"]).sum()
-        return value.loss, Sums(value.loss, value.parts, over_tokens)
+        return value.loss, Sums(value.loss, value.parts, over_tokens, usage)
 
     return jax.grad(loss_of, has_aux=True)(params)
 

@@ -28,7 +28,7 @@ def find_folder(name: str, setting: str = "model", *, with_weights: bool = True)
 
     patterns = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
     if with_weights:
-        patterns.append("model*.safetensors")
+        patterns += ["model*.safetensors", "adapter_model.safetensors"]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except huggingface_hub.errors.GatedRepoError:
@@ -42,8 +42,6 @@ def find_folder(name: str, setting: str = "model", *, with_weights: bool = True)
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    if not path.exists() and (folder / "adapter_config.json").exists():
-        raise UsageError(f"{folder} holds only an adapter. Use its run, or a merged export.")
     try:
         return ModelConfig.from_hf(json.loads(path.read_bytes()))
     except (OSError, ValueError, AttributeError, TypeError) as error:

@@ -5,7 +5,7 @@ import contextlib
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,79 +16,80 @@ import numpy as np
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
+from agentrl_jax.models.naming import Place, places
 from agentrl_jax.parallel.reading import Index, Keys, read_shards
 from agentrl_jax.parallel.replicas import Replicas
 
 Tensors = Iterable[tuple[str, np.ndarray]]
+OTHER_PARTS = "other_parts.safetensors"  # In a run, what `other_parts` found.
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
-_MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
-_NOT_NEEDED = re.compile(r"lm_head\.weight|.*inv_freq|(model\.)?(vision_tower|multi_modal_proj).*")
-_TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # Of Gemma 3's.
+_NOT_NEEDED = re.compile(r"lm_head\.weight|.*inv_freq")
+_OTHER_PART = re.compile(
+    r"(model\.)?(vision_tower|audio_tower|visual|multi_modal_proj|embed_vision|embed_audio|mtp).*"
+)
+_TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
-class Place(NamedTuple):
-    """A tensor's name, the keys of its array in the parameters, and its layer in that array."""
+class Change(NamedTuple):
+    """An adapter's addition to a weight: the product of [out, r] and [r, in]."""
 
-    name: str
-    keys: tuple[str, ...]
-    layer: int | None
-
-
-def places(params: Params) -> Iterator[Place]:
-    """Where each tensor of `params` is, in the order in which files hold them."""
-    if "embed_tokens" in params:
-        yield Place("model.embed_tokens.weight", ("embed_tokens",), None)
-    layer_count = jax.tree.leaves(params["layers"])[0].shape[0]
-    for layer in range(layer_count):
-        for key in params["layers"]:
-            yield Place(f"model.layers.{layer}.{_name_in_layer(key)}", ("layers", key), layer)
-    if "norm" in params:
-        yield Place("model.norm.weight", ("norm",), None)
-    if "lm_head" in params:
-        yield Place("lm_head.weight", ("lm_head",), None)
+    up: np.ndarray
+    down: np.ndarray
 
 
-def named(params: Params) -> Iterator[tuple[str, Any]]:
-    """Each tensor's name, with a view of it."""
-    for place in places(params):
-        key = place.keys[-1]
-        if place.layer is None:
-            yield place.name, params[key]
-        else:
-            yield place.name, params["layers"][key][place.layer]
+Changes = Mapping[str, Change] | None  # By `plain_name`.
 
 
-def read(folder: Path, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+def plain_name(name: str) -> str:
+    """A tensor's name as it would be in a model that reads only text."""
+    return _TEXT_PART.sub("", name)
+
+
+def read(folder: Path, config: ModelConfig, changes: Changes = None) -> Tensors:
     """The model's tensors, from one file or from shards. It raises unless they fit `config`."""
-    with _explained(folder):
-        for name, stored in _find_tensors(folder, config).items():
+    with explained(folder):
+        for place, stored in _find_tensors(folder, config, changes):
             tensor = stored.read()
-            _check_finite(name, np.isfinite(tensor).all())
-            yield name, tensor
+            _check_finite(place.name, np.isfinite(tensor).all())
+            yield place.name, tensor
 
 
-def read_onto(replicas: Replicas, folder: Path, config: ModelConfig) -> Params:
+def read_onto(
+    replicas: Replicas, folder: Path, config: ModelConfig, changes: Changes = None
+) -> Params:
     """As `read`, but as float32 weights on the devices, of which this host reads only its parts."""
     shapes = param_shapes(config)
-    names = collections.defaultdict(list)
-    for place in places(shapes):
-        names[place.keys].append(place.name)
-
-    with _explained(folder):
-        stored = _find_tensors(folder, config)
+    with explained(folder):
+        found = _find_tensors(folder, config, changes)
+        by_array = collections.defaultdict(list)
+        for place, stored in found:
+            by_array[place.keys].append((place, stored))
 
         def read_part(keys: Keys, index: Index) -> np.ndarray:
-            if keys[0] != "layers":
-                return stored[names[keys][0]].read(index)
-            return np.stack([stored[name].read(index[1:]) for name in names[keys][index[0]]])
+            first_place, _ = by_array[keys][0]
+            return _assembled(by_array[keys], first_place.array_in(shapes).shape, index)
 
         params = read_shards(replicas, shapes, read_part)
         # Checked on the devices, so that all hosts come to the same end.
-        for name, is_finite in named(jax.device_get(_finite_tensors(params))):
-            _check_finite(name, is_finite)
+        finite_rows = jax.device_get(_finite_rows(params))
+        for place, _ in found:
+            _check_finite(place.name, place.array_in(finite_rows)[place.where].all())
     return params
+
+
+def other_parts(folder: Path, config: ModelConfig) -> Tensors:
+    """Of a model that stays whole, the tensors that are not trained, such as those for images."""
+    import safetensors
+
+    if not config.whole:
+        return
+    kept = folder / OTHER_PARTS
+    with explained(folder):
+        for path in [kept] if kept.exists() else _weight_files(folder):
+            with safetensors.safe_open(path, "np") as file:
+                for name in filter(_OTHER_PART.fullmatch, file.keys()):
+                    yield name, file.get_tensor(name)
 
 
 def read_files(paths: Iterable[Path]) -> Iterator[tuple[str, np.ndarray]]:
@@ -153,66 +154,90 @@ def checksum(tensor: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
 
 
-def _name_in_layer(key: str) -> str:
-    """Hugging Face's name, or PEFT's, for a key of the layers' parameters."""
-    if key.endswith("_bias"):
-        return f"self_attn.{key.removesuffix('_bias')}_proj.bias"
-    if key.endswith("_a"):
-        return f"{_module(key.removesuffix('_a'))}.lora_A.weight"
-    if key.endswith("_b"):
-        return f"{_module(key.removesuffix('_b'))}.lora_B.weight"
-    return f"{_module(key)}.weight"
-
-
-def _module(key: str) -> str:
-    if key in _ATTENTION_MODULES:
-        return f"self_attn.{key}"
-    if key in _MLP_MODULES:
-        return f"mlp.{key}"
-    return key
-
-
 class _Stored(NamedTuple):
-    """A tensor's file, and its name there."""
+    """A tensor's file, its name there, and what an adapter adds to it."""
 
     path: Path
     name: str
+    change: Change | None
 
     def read(self, index: Index = (slice(None),)) -> np.ndarray:
         import safetensors
 
         with safetensors.safe_open(self.path, "np") as file:
-            return file.get_slice(self.name)[index]
+            tensor = file.get_slice(self.name)[index]
+        if self.change is None:
+            return tensor
+        rows, *columns = index
+        return tensor.astype(np.float32) + self.change.up[rows] @ self.change.down[:, *columns]
 
 
-def _find_tensors(folder: Path, config: ModelConfig) -> dict[str, _Stored]:
+def _assembled(
+    pieces: Sequence[tuple[Place, _Stored]], shape: tuple[int, ...], index: Index
+) -> np.ndarray:
+    """A part of one of our arrays, from the tensors that make it up."""
+    spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+    found: list[tuple[Any, np.ndarray]] = []
+    for place, stored in pieces:
+        leading = list(zip(place.leading, spans, strict=False))
+        if any(number not in span for number, span in leading):
+            continue
+        rows, *others = index[len(leading) :]
+        if place.order is None:
+            values = stored.read((rows, *others))
+        else:
+            values = stored.read((slice(None), *others))[place.order[rows]]
+        found.append(((*(span.index(number) for number, span in leading), place.rows), values))
+    dtype = np.result_type(*{values.dtype for _, values in found})
+    part = np.empty([len(span) for span in spans], dtype)
+    for target, values in found:
+        part[target] = values
+    return part
+
+
+def _find_tensors(
+    folder: Path, config: ModelConfig, changes: Changes
+) -> list[tuple[Place, _Stored]]:
     """It reads only the files' headers, and raises unless those fit `config`."""
     import safetensors
 
-    hollow = jax.tree.map(lambda x: np.broadcast_to(0, x.shape), param_shapes(config))
-    wanted = {name: view.shape for name, view in named(hollow)}
-    found = {}
+    held, shapes = {}, {}
     for path in _weight_files(folder):
         with safetensors.safe_open(path, "np") as file:
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        for stored, shape in shapes.items():
-            name = _TEXT_PART.sub("", stored)
-            if name in wanted:
-                if shape != wanted[name]:
-                    raise ValueError(
-                        f"{name} has shape {shape}, but config.json says {wanted[name]}"
-                    )
-                found[name] = _Stored(path, stored)
-            elif not _NOT_NEEDED.fullmatch(name):
-                raise ValueError(f"config.json leaves no place for {name}")
+            for stored in file.keys():  # noqa: SIM118
+                name = plain_name(stored)
+                held[name] = _Stored(path, stored, (changes or {}).get(name))
+                shapes[name] = tuple(file.get_slice(stored).get_shape())
+
+    hollow = jax.tree.map(lambda x: np.broadcast_to(0, x.shape), param_shapes(config))
+    are_experts_split = any(name.startswith("model.") and ".experts.0." in name for name in held)
+    wanted = {plain_name(x.name): x for x in places(hollow, config, are_experts_split)}
+    for name, shape in shapes.items():
+        if name in wanted:
+            needed = wanted[name].array_in(hollow)[wanted[name].where].shape
+            if shape != needed:
+                raise ValueError(f"{name} has shape {shape}, but config.json says {needed}")
+        elif not _is_unused(name, config):
+            raise ValueError(f"config.json leaves no place for {name}")
     for name in wanted:
-        if name not in found:
+        if name not in held:
             raise UsageError(f"The weights in {folder} lack {name}.")
-    return found
+    for name, (up, down) in (changes or {}).items():
+        if name not in wanted or shapes[name] != (len(up), down.shape[1]):
+            raise UsageError(
+                f"The adapter changes {name}, which does not fit the model in {folder}."
+            )
+    return [(place, held[name]) for name, place in wanted.items()]
+
+
+def _is_unused(name: str, config: ModelConfig) -> bool:
+    patterns = (_NOT_NEEDED, _OTHER_PART, config.family.unused_tensors)
+    return any(re.fullmatch(pattern, name) for pattern in patterns)
 
 
 @contextlib.contextmanager
-def _explained(folder: Path) -> Iterator[None]:
+def explained(folder: Path) -> Iterator[None]:
+    """Turns a failure to read the folder's weights into a `UsageError`."""
     import safetensors
 
     try:
@@ -224,14 +249,9 @@ def _explained(folder: Path) -> Iterator[None]:
 
 
 @jax.jit
-def _finite_tensors(params: Params) -> Params:
-    """Whether each array is finite, or for the layers' arrays each layer."""
-
-    def is_finite(path: tuple, x: jax.Array) -> jax.Array:
-        first_axis = 1 if path[0].key == "layers" else 0
-        return jnp.isfinite(x).all(axis=range(first_axis, x.ndim))
-
-    return jax.tree.map_with_path(is_finite, params)
+def _finite_rows(params: Params) -> Params:
+    """Each array with its last axis reduced to whether that is finite."""
+    return jax.tree.map(lambda x: jnp.isfinite(x).all(axis=-1, keepdims=True), params)
 
 
 def _check_finite(name: str, is_finite: Any) -> None:

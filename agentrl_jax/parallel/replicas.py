@@ -6,6 +6,7 @@ compiles them through a `Replicas`: `MeshReplicas` here, or one built on `jax.pm
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from agentrl_jax.parallel import hosts, sharding
 from agentrl_jax.parallel.hardware import Chip, local_chip, watch_compiler
 from agentrl_jax.parallel.mesh import make_mesh
-from agentrl_jax.parallel.sharding import AXES, DATA, FSDP, REPLICA, TENSOR
+from agentrl_jax.parallel.sharding import AXES, REPLICA, TENSOR
 
 SAME = PartitionSpec()  # One value for all replicas.
 EACH = PartitionSpec(REPLICA)  # A leading replica axis, which the body does not see.
@@ -46,7 +47,7 @@ class Replicas(Protocol):
         """This host's replicas, which need no other host."""
 
     def localize(self, weights: Any) -> Any:
-        """Hands weights that are not split over `fsdp` to `local()`, without a copy."""
+        """Hands weights that each replica has whole to `local()`, without a copy."""
 
     def compile(
         self, body: Callable[..., Any], inputs: tuple, outputs: Any, donate: Sequence[int] = ()
@@ -67,12 +68,12 @@ class Replicas(Protocol):
 
 
 class MeshReplicas:
-    """Replicas along the `data` and `fsdp` axes of a mesh, under `jax.jit`."""
+    """Replicas along the `data`, `fsdp` and `expert` axes of a mesh, under `jax.jit`."""
 
     def __init__(self, mesh: Mesh, chip: Chip):
         self.mesh, self.chip = mesh, chip
         self.shape: Mapping[str, int] = dict(mesh.shape)
-        self.count = self.shape[DATA] * self.shape[FSDP]
+        self.count = math.prod(self.shape[axis] for axis in REPLICA)
 
     @classmethod
     def parse(cls, spec: str | None) -> "MeshReplicas":
@@ -98,14 +99,14 @@ class MeshReplicas:
     def host_mesh(self, host: int) -> Mesh:
         """One host's devices, with all its replicas along `data`."""
         devices = [device for device in self.mesh.devices.flat if device.process_index == host]
-        return Mesh(np.reshape(devices, (-1, 1, self.shape[TENSOR])), AXES)
+        return Mesh(np.reshape(devices, (-1, 1, 1, self.shape[TENSOR])), AXES)
 
     def localize(self, weights: Any) -> Any:
         def rewrap(x: jax.Array, place: NamedSharding) -> jax.Array:
             shards = [shard.data for shard in x.addressable_shards]
             return jax.make_array_from_single_device_arrays(x.shape, place, shards)
 
-        places = _shardings(self.local().mesh, sharding.specs(weights, without=FSDP))
+        places = _shardings(self.local().mesh, sharding.specs(weights, in_replica=True))
         return jax.tree.map(rewrap, weights, places)
 
     def compile(

@@ -45,8 +45,8 @@ def audit_decode(hlo: str, weights: Any, cache: Any) -> dict[str, float]:
         for instructions in computations.values()
         for instruction in instructions
     )
-    read = {name: x for name, x in weights.items() if name != "embed_tokens"}
-    matrices = [x for x in jax.tree.leaves(read) if x.ndim == 2]
+    read = {name: x for name, x in weights.items() if not name.startswith("embed_tokens")}
+    matrices = [x for x in jax.tree.leaves(read) if x.ndim >= 2]
     shapes = {matrix.shape for matrix in matrices}
     rewritten = sum(_rewritten(computations[name], shapes) for name in _in_loops(computations))
     traffic = 1 + 2 * rewritten / sum(map(_bytes, matrices))

@@ -13,7 +13,7 @@ from agentrl_jax.models import lora
 from agentrl_jax.models.decoder import param_shapes
 from agentrl_jax.parallel.mesh import make_mesh, mesh_shape
 from agentrl_jax.parallel.replicas import MeshReplicas
-from agentrl_jax.parallel.sharding import AXES, FSDP, TENSOR
+from agentrl_jax.parallel.sharding import AXES, DATA, EXPERT, TENSOR
 from agentrl_jax.planning.audit import audit_decode
 from agentrl_jax.planning.recipe import Recipe
 from agentrl_jax.planning.rehearsal import Understudy, rehearse
@@ -31,7 +31,14 @@ PHASES = {
     "rollout": (*_STATE, "sampling_weights", "kv_pool", "rollout_work"),
     "update": (*_STATE, "gradient", "update_work"),
 }
-_ROLLOUT_PROGRAMS = ("sampling_weights", "empty_cache", "prefill", "copy_pages", "decode")
+_ROLLOUT_PROGRAMS = (
+    "sampling_weights",
+    "empty_cache",
+    "prefill",
+    "copy_pages",
+    "copy_states",
+    "decode",
+)
 # The programs whose results stay on the chip, as these parts.
 _MAKERS = {
     "sampling_weights": "sampling_weights",
@@ -88,7 +95,7 @@ def plan(recipe: Recipe, name: str, topology: Topology) -> dict[str, Any]:
         "parts": parts,
         "kv_tokens": pool.pages * pool.page,
         "decode_slots": pool.slots,
-        "trees_per_wave": min(pool.pages // pool.per_tree * replicas.count, prompts),
+        "trees_per_wave": min(pool.sure_trees * replicas.count, prompts),
         "compiler_estimate_s": seconds,
         "decode_loop": decode_loop,
         "advice": _advice(recipe, replicas, pool, over) if over else [],
@@ -105,19 +112,21 @@ def _estimate(recipe: Recipe, replicas: MeshReplicas, pool: capacity.PoolSize) -
     weights = capacity.weight_bytes(config, recipe.dtype, replicas)
     lengths = choose_lengths(config, replicas, options.micro_batch_tokens, options.rematerialize)
     activations = max(
-        length * token_bytes(config, tensor, kept=length <= lengths.kept)
+        length * token_bytes(config, replicas.shape, kept=length <= lengths.kept)
         for length in sequence_lengths(lengths.budget, max(lengths.longest, recipe.program.context))
     )
     head = 10 * config.vocab_size * config.hidden_size // tensor  # Gathered, and two gradients.
     logits = 16 * pool.slots * config.vocab_size
-    prefill = PREFILL_SIZES[-1] * PREFILL_CHUNK * layer_bytes(config, tensor)
+    prefill = PREFILL_SIZES[-1] * PREFILL_CHUNK * layer_bytes(config, {**replicas.shape, EXPERT: 1})
     has_reference = config.lora_rank or "reference" in recipe.method.objective.columns
     return {
         "weights": weights.trained,
         "optimizer": round(_optimizer_copies(recipe) * weights.trained),
         "reference": weights.whole if has_reference else 0,
         "sampling_weights": weights.sampled,
-        "kv_pool": pool.pages * capacity.page_bytes(config, recipe.dtype, replicas),
+        "kv_pool": capacity.cache_bytes(
+            config, recipe.dtype, replicas, pages=pool.pages, states=pool.states
+        ),
         "rollout_work": max(prefill, logits),
         "gradient": weights.trained,
         "update_work": weights.trained + head + activations,
@@ -205,7 +214,7 @@ def _advice(
         tips.append(
             "Raise tensor in `mesh`: it divides the sampling weights, the KV pool and activations."
         )
-    if replicas.shape[FSDP] < replicas.count:
+    if replicas.shape[DATA] > 1:
         tips.append(
             "Move data to fsdp in `mesh`: fsdp divides the weights, optimiser and gradient."
         )

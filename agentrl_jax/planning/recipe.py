@@ -16,7 +16,7 @@ from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.training.models import LoraOptions, ModelOptions
 from agentrl_jax.training.options import TrainOptions
-from agentrl_jax.training.policy import open_config
+from agentrl_jax.training.policy import open_config, open_policy
 from agentrl_jax.training.settings import TRAIN, with_preset
 
 
@@ -45,8 +45,10 @@ class Recipe:
         values = TRAIN.defaults | with_preset(given)
         name, model = require(values, "model"), build(ModelOptions, values)
         config = SHAPES[name] if name in SHAPES and not Path(name).exists() else open_config(name)
+        lora = build(LoraOptions, values)
+        adapted = open_policy(name, with_weights=False).adapted if lora.continue_adapter else None
         return cls(
-            config=build(LoraOptions, values).adapt(config),
+            config=lora.adapt(config, adapted),
             dtype=model.dtype or "bfloat16",
             mesh=model.mesh,
             program=SizesOnly(build(Limits, values), config.context),

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax.agents.demonstrations import Span
 from agentrl_jax.learner.learner import Learner
+from agentrl_jax.models.decoder import no_routes
 from agentrl_jax.models.model import Model
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
@@ -39,7 +40,7 @@ class Understudy(MeshReplicas):
         return Understudy(self.host_mesh(last_host), self.chip, self._on_call)
 
     def localize(self, weights: Any) -> Any:
-        return self.local().abstract(weights, sharding.specs(weights, without=sharding.FSDP))
+        return self.local().abstract(weights, sharding.specs(weights, in_replica=True))
 
     def runner(
         self, jit: Callable, body: Callable, inputs: tuple, outputs: Any, donate: Sequence[int]
@@ -71,6 +72,8 @@ def rehearse(recipe: Recipe, replicas: Understudy) -> None:
     runner.load(state.policy)
     runner.prefill(idle, PREFILL_SIZES[-1])
     runner.copy_pages([{1: 0}] * len(idle))
+    if engine.pool.states:
+        runner.copy_states([{1: 0}] * len(idle))
     runner.start_decode(idle, engine.pool.slots, step_key(0, 0))
 
     # A shorter sequence can need more than the longest, if it keeps its activations.
@@ -87,6 +90,7 @@ def rehearse(recipe: Recipe, replicas: Understudy) -> None:
 def _one_path(recipe: Recipe, length: int) -> Batch:
     """A batch with credit, of one path of `length` tokens."""
     tree = chain([Span([0] * (length - 1), False), Span([0], True)])
+    tree = dataclasses.replace(tree, routes=jax.device_get(no_routes(recipe.config, length)))
     batch = batch_of([tree], recipe.program.longest_response, recipe.sampling.temperature)
     batch = dataclasses.replace(batch, truncation=recipe.sampling.truncation)
     ones = [np.ones(len(tree.parent), np.float32)]

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import math
 import os
 import re
@@ -12,6 +13,7 @@ import jax
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.parallel.hardware import Chip
 
+_log = logging.getLogger(__name__)
 GIB = 2**30
 # What a program may use of a chip. For TPUs, these are the compiler's limits.
 _TPU_GIB = {"v5e": 15.75, "v6e": 31.25, "v5p": 95.74}
@@ -85,7 +87,7 @@ def parse_topology(name: str, memory_fraction: float | None) -> Topology:
 
 
 def compile_only_devices(topology: Topology) -> list[Any] | None:
-    """None for GPUs without the extra `gpu-compiler`, and for any but an H100 or its like."""
+    """None without the extra `tpu` or `gpu-compiler`, and for any GPU but an H100 or its like."""
     if topology.chip.platform == "tpu":
         return _compile_only_tpus(topology.name)
     installed = {
@@ -110,10 +112,11 @@ def _with_shape(name: str) -> str:
     return f"{kind}:{shapes[chips]}" if chips in shapes else name
 
 
-def _compile_only_tpus(name: str) -> list[Any]:
+def _compile_only_tpus(name: str) -> list[Any] | None:
     """Devices that libtpu can compile for. These settings keep it from asking a metadata server."""
     if not importlib.util.find_spec("libtpu"):
-        raise UsageError("Planning for a TPU needs its compiler: pip install 'agentrl_jax[tpu]'.")
+        _log.warning("This is only an estimate. For the compiler: pip install 'agentrl_jax[tpu]'.")
+        return None
     os.environ |= {
         "TPU_SKIP_MDS_QUERY": "1",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # It takes no chip, so plans can run side by side.

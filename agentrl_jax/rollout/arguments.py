@@ -101,12 +101,13 @@ def frozen_weights(role: str, source: Any, model: Model) -> Params:
     if not isinstance(source, Model):
         raise UsageError(f"Give the role {role!r} its model as load_model({source!r}).")
     has_same_tokens = source.chat.tokenizer.token_texts() == model.chat.tokenizer.token_texts()
-    adapter: Any = {"lora_rank": model.config.lora_rank, "lora_alpha": model.config.lora_alpha}
-    if not has_same_tokens or dataclasses.replace(source.config, **adapter) != model.config:
+    if not has_same_tokens or source.config.without_adapter() != model.config.without_adapter():
         raise UsageError(
             f"The model of the role {role!r} has another shape or tokenizer than `model`. "
             "Serve it, and give the role a `script` that asks that server."
         )
+    if source.config.lora_base:
+        raise UsageError(f"Load the model of the role {role!r} without `continue_adapter`.")
     return dataclasses.replace(model, read_params=source.read_params).weights()
 
 

@@ -25,6 +25,7 @@ from agentrl_jax.envs.reward import Score
 from agentrl_jax.rollout.batch import Failure, Rollout
 from agentrl_jax.rollout.call_rewards import CallRewards
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.rollout.routes import with_routes
 from agentrl_jax.rollout.stopping import StopAutomaton
 from agentrl_jax.rollout.turn import Drawn, Equals, Turn
 from agentrl_jax.text.stops import STOPPED
@@ -166,6 +167,8 @@ class GrowingTree:
             return
         self.events.append(Handover(version))
         self._version = version
+        for turn in self.turns.values():  # They were the old weights', and a checkpoint has none.
+            turn.routes = ()
         for turn in self.open.values():
             if any(turn.node.sampled):
                 turn.handovers += (len(turn.node.tokens),)
@@ -199,6 +202,8 @@ class GrowingTree:
 
     def freeze(self) -> Rollout:
         tree = Tree.build(self._nodes(), self._node_slots)
+        if self._recipe.mode.training:
+            tree = with_routes(tree, self.turns)
         failures = dict(sorted(self._failures.items()))
         roles = self._program.roles
         return Rollout(

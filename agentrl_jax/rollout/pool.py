@@ -1,8 +1,9 @@
 """One replica's pool of KV pages: which trees live in it, and which turns hold which pages."""
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+from agentrl_jax.rollout import routes
 from agentrl_jax.rollout.capacity import PoolSize
 from agentrl_jax.rollout.growing import GrowingTree
 from agentrl_jax.rollout.slots import Slot
@@ -78,6 +79,16 @@ class Pool:
         copies, self._copies = self._copies, {}
         return copies
 
+    def take_state_copies(self) -> dict[int, int]:
+        """The same for the states of recurrent layers, which only a `StatePool` has."""
+        return {}
+
+    def advance(self, slot: Slot, counts: Sequence[int], steps: int) -> None:
+        """After a decode slot has run for so many `steps`, of which its turns keep `counts`."""
+        self.commit(slot, slot.start + counts[0])
+        for turn, count in zip(slot.followers, counts[1:], strict=True):
+            self.share(slot.tree, slot.turn, turn, slot.start + count)
+
     def commit(self, slot: Slot, end: int) -> None:
         """Records that a reserved slot has written up to `end`, and frees its further pages."""
         turn = slot.turn
@@ -96,6 +107,7 @@ class Pool:
         self._let_go(tree, taker.pages)
         taker.pages = pages
         taker.cached = cached
+        taker.routes = routes.between(giver.routes, taker.position, cached)
 
     def release_unread(self, tree: GrowingTree, turn: Turn) -> None:
         """For a turn that has just ended: frees what no open turn reads, and no branch could."""

@@ -11,8 +11,11 @@ import jax.numpy as jnp
 
 from agentrl_jax.models import decoder
 from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.layers.logprobs import capped
 from agentrl_jax.models.layers.matmul import linear
 from agentrl_jax.models.layers.paged_attention import NO_POSITION, paged_attention
+from agentrl_jax.models.layers.state_pool import extend_states
+from agentrl_jax.models.parts.scope import Pass
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.rollout.sampling import Sampling, sample, top_entropy
@@ -24,11 +27,18 @@ NO_SLOT = -1
 
 
 class PrefillSlots(NamedTuple):
-    """[S, C] tokens and positions, padded on the right with `NO_POSITION`, and [S, M] pages."""
+    """The tokens to cache.
+
+    Attributes:
+      tokens, positions: [S, C], padded on the right with `NO_POSITION`.
+      tables: [S, M] their texts' pages.
+      places: [S] of their texts' recurrent states, or None.
+    """
 
     tokens: Any
     positions: Any
     tables: Any
+    places: Any = None
 
 
 class DecodeSlots(NamedTuple):
@@ -40,6 +50,7 @@ class DecodeSlots(NamedTuple):
       budget: [S] the most tokens to sample; 0 in unused slots.
       stop_state: [S] in the stop automaton.
       tables: [S, M] its pages, with room for `budget` more tokens.
+      places: [S] of its recurrent state, or None.
     """
 
     token: Any
@@ -47,6 +58,7 @@ class DecodeSlots(NamedTuple):
     budget: Any
     stop_state: Any
     tables: Any
+    places: Any = None
 
 
 class Paths(NamedTuple):
@@ -70,6 +82,7 @@ class Decoded(NamedTuple):
       count: [P].
       stop_state: [P] in the stop automaton.
       top_entropies: like `logprobs`, each token's term of `Turns.head_entropy`; or None.
+      routes: [S, `DECODE_STEPS`, layers, active experts] of the slots' inputs; or None.
     """
 
     tokens: Any
@@ -77,6 +90,7 @@ class Decoded(NamedTuple):
     count: Any
     stop_state: Any
     top_entropies: Any
+    routes: Any = None
 
 
 class _Loop(NamedTuple):
@@ -112,10 +126,10 @@ def prefill(
     config: ModelConfig,
     dtype: str,
     chip: Chip,
-) -> Any:
-    """Returns the cache with the tokens added."""
-    _, cache = _extend(weights, cache, slots, config=config, dtype=dtype, chip=chip)
-    return cache
+) -> tuple[Any, Any]:
+    """Returns the cache with the tokens added, and their [S·C, layers, active] routes or None."""
+    _, cache, routes = _extend(weights, cache, slots, config=config, dtype=dtype, chip=chip)
+    return cache, routes
 
 
 def decode(
@@ -160,11 +174,13 @@ def decode(
     def sample_one(loop: _Loop) -> _Loop:
         before = loop.decoded
         position = jnp.where(slot_is_active(before), slots.position + loop.step, NO_POSITION)
-        new = PrefillSlots(loop.token[:, None], position[:, None], slots.tables)
-        hidden, cache = _extend(weights, loop.cache, new, config=config, dtype=dtype, chip=chip)
+        new = PrefillSlots(loop.token[:, None], position[:, None], slots.tables, slots.places)
+        hidden, cache, routes = _extend(
+            weights, loop.cache, new, config=config, dtype=dtype, chip=chip
+        )
         with jax.named_scope("logits"):
             shard = linear(hidden, weights["lm_head"], dtype)
-            logits = sharding.gather(shard, sharding.TENSOR, 1)
+            logits = capped(sharding.gather(shard, sharding.TENSOR, 1), config.ends.logit_cap)
         tokens, logprobs = sample(logits, paths.slot, uniforms[:, loop.step], sampling)
         top_entropies = None
         if head_entropy:
@@ -177,6 +193,7 @@ def decode(
             count=jnp.where(active, before.count + 1, before.count),
             stop_state=jnp.where(active, stop_table[before.stop_state, tokens], before.stop_state),
             top_entropies=top_entropies,
+            routes=None if routes is None else before.routes.at[:, loop.step].set(routes),
         )
         token = tokens[leaders]
         has_parted = loop.has_parted | (tokens != token[paths.slot])
@@ -189,6 +206,7 @@ def decode(
         count=jnp.zeros_like(budget),
         stop_state=slots.stop_state[paths.slot],
         top_entropies=jnp.zeros(positions.shape) if head_entropy else None,
+        routes=decoder.no_routes(config, len(slots.budget), DECODE_STEPS),
     )
     start = _Loop(
         step=jnp.array(0),
@@ -221,11 +239,16 @@ def _extend(
     config: ModelConfig,
     dtype: str,
     chip: Chip,
-) -> tuple[jax.Array, Any]:
-    """Runs the model on new tokens. Returns [S·C, D] states, and the cache with the tokens."""
-    attend = functools.partial(
-        paged_attention, tables=new.tables, positions=new.positions, dtype=dtype, chip=chip
+) -> tuple[jax.Array, Any, Any]:
+    """Runs the model on new tokens. Returns [S·C, D] states, the cache with them, and routes."""
+    positions = new.positions.ravel()
+    current = Pass(
+        positions=positions,
+        is_real=positions != NO_POSITION,
+        attend=functools.partial(
+            paged_attention, tables=new.tables, positions=new.positions, dtype=dtype, chip=chip
+        ),
+        recur=functools.partial(extend_states, places=new.places, positions=new.positions),
+        chip=chip,
     )
-    return decoder.forward_cached(
-        config, weights, new.tokens.ravel(), new.positions.ravel(), attend, cache, dtype=dtype
-    )
+    return decoder.forward_cached(config, weights, new.tokens.ravel(), current, cache, dtype=dtype)

@@ -1,7 +1,8 @@
 """Runs the compiled programs on slots: builds their arrays, and reads their results back."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +11,15 @@ from jax.sharding import PartitionSpec
 
 from agentrl_jax.base.bound import Bound
 from agentrl_jax.models import decoder, lora
+from agentrl_jax.models.cache import copy_pages, copy_states, empty_cache
 from agentrl_jax.models.config import ModelConfig
-from agentrl_jax.models.layers.paged_attention import NO_POSITION, copy_pages, empty_cache
+from agentrl_jax.models.layers.paged_attention import NO_POSITION
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.replicas import EACH, SAME, Replicas, stack, unstack
 from agentrl_jax.rollout import programs
 from agentrl_jax.rollout.capacity import PoolSize
 from agentrl_jax.rollout.programs import PREFILL_CHUNK
+from agentrl_jax.rollout.routes import Fetch
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.rollout.slots import Slot
 from agentrl_jax.rollout.turn import Drawn, Turn
@@ -46,26 +49,29 @@ class Runner:
         local = replicas.local()
         self._replicas = replicas
         self._pages = pool.pages
+        self._states = pool.states
         self._table_size = pool.per_path
         self._stop_table = local.share(stop_table)
         self._weights: dict[str | None, decoder.Params] = {}
         self._cache: Any = None
 
         shapes = lora.policy_shapes(config)
-        convert = Bound(decoder.sampling_weights, dtype=dtype)
-        weights = sharding.specs(jax.eval_shape(convert, shapes), without=sharding.FSDP)
+        convert = Bound(decoder.sampling_weights, config=config, dtype=dtype)
+        weights = sharding.specs(jax.eval_shape(convert, shapes), in_replica=True)
         self._convert = replicas.compile(convert, (sharding.specs(shapes),), weights)
 
         model: dict[str, Any] = {"config": config, "dtype": dtype, "chip": replicas.chip}
         cache = PartitionSpec(sharding.REPLICA, sharding.TENSOR)
-        self._empty_cache = local.compile(Bound(empty_cache, pages=pool.pages, **model), (), cache)
+        allocate = Bound(empty_cache, pages=pool.pages, states=pool.states, **model)
+        self._empty_cache = local.compile(allocate, (), cache)
         self._prefill = local.compile(
             Bound(programs.prefill, **model),
             inputs=(weights, cache, EACH),
-            outputs=cache,
+            outputs=(cache, EACH),
             donate=[1],
         )
-        self._copy = local.compile(copy_pages, (cache, EACH, EACH), cache, donate=[0])
+        self._copy_pages = local.compile(copy_pages, (cache, EACH, EACH), cache, donate=[0])
+        self._copy_states = local.compile(copy_states, (cache, EACH, EACH), cache, donate=[0])
         self._decode = local.compile(
             Bound(programs.decode, sampling=sampling, head_entropy=head_entropy, **model),
             inputs=(weights, SAME, SAME, cache, EACH, EACH),
@@ -90,31 +96,46 @@ class Runner:
     @property
     def is_busy(self) -> bool:
         """Whether a call is still running on the devices."""
-        return not all(pool.is_ready() for pool in self._cache[-1])
+        return not all(pool.is_ready() for pool in jax.tree.leaves(self._cache[0]))
 
     def copy_pages(self, copies: Sequence[Mapping[int, int]]) -> None:
         """For each replica, fills the pages that are keys from those that are their values."""
-        for first in range(0, max(map(len, copies)), _COPIES_PER_CALL):
-            sources = np.zeros((len(copies), _COPIES_PER_CALL), np.int32)
-            targets = np.full_like(sources, self._pages)
-            for replica, pages in enumerate(copies):
-                some = list(pages.items())[first : first + _COPIES_PER_CALL]
-                for i, (target, source) in enumerate(some):
-                    sources[replica, i] = source
-                    targets[replica, i] = target
-            self._cache = self._copy(self._cache, sources, targets)
+        self._copy(self._copy_pages, copies, self._pages)
 
-    def prefill(self, work: Work, size: int, name: str | None = None) -> None:
-        """Caches the slots' inputs, in `size` chunks. It does not wait for the devices."""
+    def copy_states(self, copies: Sequence[Mapping[int, int]]) -> None:
+        """As `copy_pages`, for the states of recurrent layers."""
+        self._copy(self._copy_states, copies, self._states)
+
+    def prefill(self, work: Work, size: int, name: str | None = None) -> dict[Turn, Fetch]:
+        """Caches the slots' inputs, in `size` chunks. It does not wait for the devices.
+
+        Returns:
+          With experts, the routes of each slot's turn.
+        """
         arrays = stack([self._prefill_slots(slots, size) for slots in work])
-        self._cache = self._prefill(self._weights[name], self._cache, arrays)
+        self._cache, on_devices = self._prefill(self._weights[name], self._cache, arrays)
+        if on_devices is None:
+            return {}
+        routes: dict[Turn, Fetch] = {}
+        for replica, slots in enumerate(work):
+            first = 0
+            for slot in slots:
+                routes[slot.turn] = functools.partial(_rows, on_devices, replica, first)
+                first += slot.chunks * PREFILL_CHUNK
+        return routes
 
     def decode(
         self, work: Work, size: int, key: np.ndarray, name: str | None
-    ) -> list[list[list[Drawn]]]:
-        """Samples new tokens, and returns them by replica, by slot and by path."""
+    ) -> tuple[list[list[list[Drawn]]], dict[Turn, Fetch]]:
+        """Samples new tokens. Returns them by replica, slot and path, and routes as `prefill`."""
+        drawn = []
+        routes: dict[Turn, Fetch] = {}
         by_replica = unstack(self.start_decode(work, size, key, name))
-        return [_read(slots, decoded) for slots, decoded in zip(work, by_replica, strict=True)]
+        for slots, decoded in zip(work, by_replica, strict=True):
+            drawn.append(_read(slots, decoded))
+            for i, slot in enumerate(slots if decoded.routes is not None else ()):
+                routes[slot.turn] = decoded.routes[i, : decoded.count[i]].copy().view
+        return drawn, routes
 
     def start_decode(
         self, work: Work, size: int, key: np.ndarray, name: str | None = None
@@ -126,6 +147,17 @@ class Runner:
             weights, self._stop_table, key, self._cache, slots, paths
         )
         return decoded
+
+    def _copy(self, program: Callable, copies: Sequence[Mapping[int, int]], outside: int) -> None:
+        for first in range(0, max(map(len, copies)), _COPIES_PER_CALL):
+            sources = np.zeros((len(copies), _COPIES_PER_CALL), np.int32)
+            targets = np.full_like(sources, outside)
+            for replica, pairs in enumerate(copies):
+                some = list(pairs.items())[first : first + _COPIES_PER_CALL]
+                for i, (target, source) in enumerate(some):
+                    sources[replica, i] = source
+                    targets[replica, i] = target
+            self._cache = program(self._cache, sources, targets)
 
     def _for_sampling(self, weights: decoder.Params) -> decoder.Params:
         # Waiting frees the conversion's working memory before the pool is allocated.
@@ -144,7 +176,12 @@ class Runner:
             positions[places] = np.arange(slot.start, slot.end)
             tables[row : row + slot.chunks, : len(turn.pages)] = turn.pages
             row += slot.chunks
-        return programs.PrefillSlots(tokens.reshape(size, -1), positions.reshape(size, -1), tables)
+        return programs.PrefillSlots(
+            tokens=tokens.reshape(size, -1),
+            positions=positions.reshape(size, -1),
+            tables=tables,
+            places=self._places([slot.turn for slot in slots for _ in range(slot.chunks)], size),
+        )
 
     def _decode_slots(
         self, slots: Sequence[Slot], size: int
@@ -157,6 +194,7 @@ class Runner:
             budget=_column([slot.end - slot.start for slot in slots], size),
             stop_state=_column([turn.stop_state for turn in leaders], size),
             tables=self._tables(leaders, size),
+            places=self._places(leaders, size),
         )
         members = list(enumerate(leaders))
         members += [(i, turn) for i, slot in enumerate(slots) for turn in slot.followers]
@@ -174,8 +212,15 @@ class Runner:
             tables[row, : len(turn.pages)] = turn.pages
         return tables
 
+    def _places(self, turns: Sequence[Turn], size: int) -> np.ndarray | None:
+        return _column([turn.place for turn in turns], size) if self._states else None
 
-def _column(values: list[int], size: int, padding: int = 0) -> np.ndarray:
+
+def _rows(on_devices: jax.Array, replica: int, first: int) -> np.ndarray:
+    return np.asarray(on_devices)[replica, first:]  # JAX keeps the array that it has fetched.
+
+
+def _column(values: list[Any], size: int, padding: int = 0) -> np.ndarray:
     return np.array(values + [padding] * (size - len(values)), np.int32)
 
 

@@ -112,10 +112,10 @@ class Scheduler:
         chunks = max(sum(slot.chunks for slot in slots) for slots in work)
         size = max(size for size in PREFILL_SIZES if size <= _PREFILL_PADDING * chunks)
         work = self._reserve([first_chunks(slots, size) for slots in work])
-        self._machinery.runner.prefill(work, size, weights)
+        routes = self._machinery.runner.prefill(work, size, weights)
         for station, slots in zip(self._stations, work, strict=True):
             for slot in slots:
-                station.pool.commit(slot, slot.end)
+                station.take_prefilled(slot, routes.get(slot.turn))
                 self._forest.counts["prefilled_tokens"] += slot.end - slot.start
         if chunks <= size:
             self._gather_while_busy()
@@ -129,14 +129,14 @@ class Scheduler:
             [queue.take_decodes(most, path_capacity(most), steps) for queue in queues]
         )
         size = self._decode_size(work)
-        results = self._machinery.runner.decode(work, size, self._key, weights)
+        results, routes = self._machinery.runner.decode(work, size, self._key, weights)
         counts = self._forest.counts
         decoded = [0]
         for station, slots, result in zip(self._stations, work, results, strict=True):
             for slot, untrimmed in zip(slots, result, strict=True):
                 turns = (slot.turn, *slot.followers)
                 by_path = list(map(self._machinery.stops.trimmed, turns, untrimmed))
-                station.take_drawn(slot, by_path)
+                station.take_drawn(slot, by_path, len(untrimmed[0].tokens), routes.get(slot.turn))
                 decoded.append(len(by_path[0].tokens))
                 kind = "sampled_tokens" if slot.turn.is_trained else "frozen_tokens"
                 counts[kind] += sum(len(path.tokens) for path in by_path)
@@ -180,6 +180,7 @@ class Scheduler:
         pools = [station.pool for station in self._stations]
         work = [pool.reserve(slots) for pool, slots in zip(pools, work, strict=True)]
         self._machinery.runner.copy_pages([pool.take_copies() for pool in pools])
+        self._machinery.runner.copy_states([pool.take_state_copies() for pool in pools])
         return work
 
     def _gather_while_busy(self) -> None:

@@ -6,7 +6,9 @@ from agentrl_jax.rollout.capacity import PoolSize
 from agentrl_jax.rollout.growing import GrowingTree
 from agentrl_jax.rollout.pool import Pool
 from agentrl_jax.rollout.queues import Queue
+from agentrl_jax.rollout.routes import Fetch, Span
 from agentrl_jax.rollout.slots import Slot
+from agentrl_jax.rollout.states import StatePool
 from agentrl_jax.rollout.turn import Drawn, Turn
 
 
@@ -24,7 +26,7 @@ class Station:
         weights: Iterable[str | None],
         on_eviction: Callable[[GrowingTree], None],
     ):
-        self.pool = Pool(size, self._evicted)
+        self.pool = (StatePool if size.states else Pool)(size, self._evicted)
         self.queues = {name: Queue(self.pool) for name in weights}
         self._on_eviction = on_eviction
 
@@ -40,12 +42,19 @@ class Station:
             self.pool.release_unread(tree, turn)
         self._enqueue(tree, tree.take_requests())
 
-    def take_drawn(self, slot: Slot, by_path: Sequence[Drawn]) -> None:
-        """Gives a slot's turns their tokens, and queues those that want more."""
+    def take_prefilled(self, slot: Slot, routes: Fetch | None) -> None:
+        """Records that a slot's inputs are cached."""
+        _add_routes(slot, slot.end, routes)
+        self.pool.commit(slot, slot.end)
+
+    def take_drawn(
+        self, slot: Slot, by_path: Sequence[Drawn], steps: int, routes: Fetch | None
+    ) -> None:
+        """Gives the turns of a slot that ran for `steps` their tokens, and queues them again."""
         tree = slot.tree
-        self.pool.commit(slot, slot.start + len(by_path[0].tokens))
-        for turn, drawn in zip(slot.followers, by_path[1:], strict=True):
-            self.pool.share(tree, slot.turn, turn, slot.start + len(drawn.tokens))
+        counts = [len(drawn.tokens) for drawn in by_path]
+        _add_routes(slot, slot.start + counts[0], routes)
+        self.pool.advance(slot, counts, steps)
         for turn, drawn in zip((slot.turn, *slot.followers), by_path, strict=True):
             has_ended_segment = tree.add_drawn(turn, drawn)
             if has_ended_segment:
@@ -62,3 +71,8 @@ class Station:
         for queue in self.queues.values():
             queue.drop(tree)
         self._on_eviction(tree)
+
+
+def _add_routes(slot: Slot, end: int, routes: Fetch | None) -> None:
+    if routes:
+        slot.turn.routes += (Span(slot.start, end, routes),)

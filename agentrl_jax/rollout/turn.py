@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from agentrl_jax.agents.program import Transition
+from agentrl_jax.rollout.routes import Span
 from agentrl_jax.tree.tree import Node
 
 
@@ -51,6 +52,8 @@ class Turn:
       stop_strings: those of the segment that the automaton does not know.
       handovers: how many tokens it had at each change of the weights that sample for it.
       pages: hold its context and its inputs, up to the position `cached`.
+      place: for recurrent layers, that of their state at `cached` in the pool.
+      routes: for experts, those that its inputs took.
     """
 
     id: int
@@ -74,6 +77,8 @@ class Turn:
     handovers: tuple[int, ...] = ()
     pages: list[int] = dataclasses.field(default_factory=list)
     cached: int = 0
+    place: int | None = None
+    routes: tuple[Span, ...] = ()
 
     @property
     def inputs(self) -> list[int]:

@@ -28,14 +28,19 @@ def base_model_of(run: RunFolder) -> str | None:
     return None if name == settings.IN_PYTHON else name
 
 
-def model_card(source: tuple[RunFolder, int] | None, *, adapter: bool) -> str:
-    """Of a run's step. It may be published, so it names no server, and no file's folder."""
+def model_card(
+    source: tuple[RunFolder, int] | None, *, adapter: bool, base: str | None = None
+) -> str:
+    """Of a run's step. It may be published, so it names no server, and no file's folder.
+
+    `base` is that of an adapter which the run continued.
+    """
     header = [f"library_name: {'peft' if adapter else 'transformers'}", "tags: [agentrl_jax]"]
     if not source:
         body = ["Converted by agentrl_jax, without training."]
         return "\n".join(["---", *header, "---", "", *body, ""])
     run, step = source
-    base = base_model_of(run)
+    base = base or base_model_of(run)
     if base and not os.path.isabs(base) and "://" not in base:
         header.append(f"base_model: {json.dumps(base)}")
     public = {
@@ -43,7 +48,11 @@ def model_card(source: tuple[RunFolder, int] | None, *, adapter: bool) -> str:
         for name, value in recorded_flags(run).items()
         if name not in _PRIVATE
     }
-    facts = {"base_model": public.get("model"), "method": _method(run, public), "step": step}
+    facts = {
+        "base_model": base and _FOLDER.sub("", base),
+        "method": _method(run, public),
+        "step": step,
+    }
     body = [
         "# A policy trained with agentrl_jax",
         "",

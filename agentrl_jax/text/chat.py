@@ -31,7 +31,10 @@ _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _EXCHANGE = ({"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY})
 _PROBE = "probe_text"
 _MARK = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")  # As in <|user|> and [/INST].
-_POLICY_TAGS = ("think", "answer", "tool_call")
+_POLICY_TAGS = ("think", "answer", "tool_call", "function_calls")
+_POLICY_MARKS = frozenset(["<|tool_call|>", "<|tool_call>", "<tool_call|>", '<|"|>'])  # Of calls.
+AWAITS_RESULTS = "<|tool_response>"  # Gemma 4 ends its calls with it.
+_CHANNEL = {thinking.OPEN: "<|channel>thought\n", thinking.CLOSE: "<channel|>"}  # Gemma 4's.
 _RESULT_TAGS = ("result", "information", "tool_response")
 _LONGEST_LEAD = 32  # In tokens.
 
@@ -71,22 +74,25 @@ class Chat:
         if not closing and not eos_ids:
             raise UsageError("The model names no end token: set eos_token_id in its config.json.")
         self.end_of_turn = tokenizer.special[closing[1]] if closing else eos_ids[0]
-        self.eos_ids = tuple(dict.fromkeys([*eos_ids, self.end_of_turn]))
+        self._end_of_calls = tokenizer.special.get(AWAITS_RESULTS, self.end_of_turn)
+        self.eos_ids = tuple(dict.fromkeys([*eos_ids, self.end_of_turn, self._end_of_calls]))
+        self._thinking = _CHANNEL if _CHANNEL[thinking.CLOSE] in tokenizer.special else {}
 
         marks = set(_MARK.findall(self._source + self._tool_source + exchange))
         self._controls = frozenset([*tokenizer.special, *filter(self._is_one_token, marks)])
         self._not_in_results = pattern_of(self._controls | _pairs([*_POLICY_TAGS, *_RESULT_TAGS]))
         self._hidden_ids = frozenset(tokenizer.special.values())
-        self._allow(_POLICY_TAGS)
+        of_thinking = {text.removesuffix("thought\n") for text in self._thinking.values()}
+        self._allow(_pairs(_POLICY_TAGS) | _POLICY_MARKS | of_thinking)
 
     @classmethod
-    def load(cls, folder: Path) -> "Chat":
-        """Reads a Hugging Face folder."""
+    def load(cls, folder: Path, base: Path | None = None) -> "Chat":
+        """Reads a Hugging Face folder. An adapter's also has the end tokens of its `base`."""
         tokenizer = load_tokenizer(folder)
         config = _read_json(folder / "tokenizer_config.json")
         templates = read_templates(folder, config)
         variables = _token_spellings(_read_json(folder / "special_tokens_map.json") | config)
-        eos_ids = _read_eos_ids(folder)
+        eos_ids = _read_eos_ids(folder) or _read_eos_ids(base or folder)
         return cls(tokenizer, templates["default"], eos_ids, variables, templates.get("tool_use"))
 
     @property
@@ -111,7 +117,7 @@ class Chat:
     def with_tags(self, names: Iterable[str]) -> "Chat":
         """The same chat for a policy that also writes the tags with these names."""
         chat = copy.copy(self)
-        chat._allow(names)
+        chat._allow(_pairs(names))
         return chat
 
     def with_tools(self, tools: Sequence[Mapping]) -> "Chat":
@@ -139,6 +145,10 @@ class Chat:
             return ids[ids.index(self.end_of_turn) + 1 :]
         return ids
 
+    def end_of(self, reply: str) -> int:
+        """The token with which the model ends this reply."""
+        return self._end_of_calls if reply.endswith("<tool_call|>") else self.end_of_turn
+
     def shows(self, role: str, *, first: bool = False) -> bool:
         """Whether the template renders a message of this role after a reply, or else `first`."""
         message = {"role": role, "content": _PROBE}
@@ -150,7 +160,7 @@ class Chat:
 
     def lead(self, given: Sequence[int]) -> str:
         """The thinking tags with which the tokens `given` begin the reply that follows them."""
-        return thinking.lead_of(self.tokenizer.decode(list(given[-_LONGEST_LEAD:]), special=True))
+        return thinking.lead_of(self._as_text(list(given[-_LONGEST_LEAD:])))
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
         """The template's text, in which a message could spell a control token."""
@@ -172,6 +182,9 @@ class Chat:
 
     def encode(self, text: str) -> list[int]:
         """The tokens of text that is `Quoted`, or else of text that a policy could write."""
+        if not isinstance(text, Quoted):
+            for tag, spelling in self._thinking.items():
+                text = text.replace(tag, spelling)
         ids = []
         for index, part in enumerate(self.quote(text).split(_QUOTE)):
             is_marked_off = index % 2 == 1
@@ -181,11 +194,18 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         """A policy's text: with its tags, and without any other special token."""
         shown = [token for token in ids if token not in self._hidden_ids]
-        return self.tokenizer.decode(shown, special=True)
+        return self._as_text(shown)
 
-    def _allow(self, names: Iterable[str]) -> None:
+    def _as_text(self, ids: Sequence[int]) -> str:
+        """With thinking in the usual tags, whatever the model's own are."""
+        text = self.tokenizer.decode(ids, special=True)
+        for tag, spelling in self._thinking.items():
+            text = text.replace(spelling, tag)
+        return text
+
+    def _allow(self, spellings: Iterable[str]) -> None:
         special = self.tokenizer.special
-        tags = {tag for tag in _pairs(names) if special.get(tag) not in self.eos_ids}
+        tags = {tag for tag in spellings if special.get(tag) not in self.eos_ids}
         self._controls -= tags
         self._hidden_ids -= {special[tag] for tag in tags if tag in special}
 

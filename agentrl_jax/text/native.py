@@ -1,4 +1,4 @@
-"""JSON tool calls, in the form that the model's own chat template gives them."""
+"""Tool calls in the form that the model's own chat template gives them."""
 
 import itertools
 import json
@@ -7,18 +7,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.text import thinking
-from agentrl_jax.text.chat import Chat, Message, Quoted
-from agentrl_jax.text.protocols import ToolCall, ToolSchema, dumps_without, loads_or_none
+from agentrl_jax.text import call_forms, thinking
+from agentrl_jax.text.call_forms import CallForm, GemmaCalls
+from agentrl_jax.text.chat import AWAITS_RESULTS, Chat, Message, Quoted
+from agentrl_jax.text.protocols import ToolCall, ToolSchema
 
 _PROBE = "probe_function"
 _PROBE_TOOL = ToolSchema("probe_offer", "Probes.", {"type": "object", "properties": {}})
 _QUESTION = {"role": "user", "content": "?"}
-_TAGS = ("<tool_call>", "</tool_call>", thinking.OPEN, thinking.CLOSE)
-_OBJECT = re.compile(r'\{\s*"')
-_START_OF_CALL = re.compile(r'\{\s*"(name|type)"\s*:')
-_DECODER = json.JSONDecoder(strict=False)
-_NOT_JSON = ToolCall("", {}, "the call is not valid JSON")
+# By how a template begins a call of the probe.
+_FORMS = {
+    rf'<tool_call>\s*\{{\s*"name":\s*"{_PROBE}"': CallForm,
+    rf'\{{"name": "{_PROBE}", "parameters"': call_forms.BareCalls,
+    rf"<tool_call>\s*<function={_PROBE}>": call_forms.XmlCalls,
+    rf"<function_calls>{_PROBE}\(": call_forms.PythonCalls,
+    rf"<\|tool_call>call:{_PROBE}": GemmaCalls,
+    r"respond with <\|tool_call\|>": call_forms.ListedCalls,  # It explains calls, and writes none.
+}
 STAND_IN = (
     "You can call these functions:\n<tools>\n{tools}\n</tools>\nWrite each call like this:\n"
     '<tool_call>\n{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}\n</tool_call>'
@@ -26,11 +31,10 @@ STAND_IN = (
 
 
 class JsonProtocol:
-    """A turn is a whole assistant message, with any number of calls.
+    """A turn is a whole assistant message, with any number of calls in one of the `call_forms`.
 
-    Hermes and Qwen put each call in `<tool_call>` tags. Llama 3 writes them as bare JSON.
-    A template that knows no tools gets the first form, explained in the system message. One
-    that has no role for results gets them in a user message.
+    A template that knows no tools gets Hermes's form, explained in the system message. One that has
+    no role for results gets them in a user message. `native_protocol` makes the right one.
     """
 
     guide = ""
@@ -40,9 +44,9 @@ class JsonProtocol:
 
     def __init__(self, chat: Chat, tools: Sequence[ToolSchema]):
         self._tools = [_offered(tool) for tool in tools]
-        probing = chat.with_tools([_offered(_PROBE_TOOL)])
         self._native = knows_tools(chat)
-        self._tagged = not self._native or _writes_tags(probing)
+        self._form = _form_of(chat)(tools)
+        probing = chat.with_tools([_offered(_PROBE_TOOL)])
         self._has_tool_role = self._native and probing.shows("tool")
         self._chat = chat.with_tools(self._tools) if self._native and tools else chat
 
@@ -58,32 +62,35 @@ class JsonProtocol:
         return self._chat.prompt([{"role": "system", "content": system}, *messages])
 
     def parse(self, text: str, *, closed: bool) -> list[ToolCall]:
-        text = thinking.spoken(text)  # A call that is only considered is not made.
-        return split_tagged_calls(text)[1] if self._tagged else _bare_calls(text)
+        _, calls = self._form.split(
+            thinking.spoken(text)
+        )  # One that is only considered is not made.
+        return calls
 
     def write(self, call: ToolCall, before: str = "") -> str:
-        if not self._tagged:
-            return before + dumps_without(_TAGS, {"name": call.name, "parameters": call.arguments})
-        body = dumps_without(_TAGS, {"name": call.name, "arguments": call.arguments})
-        return f"{before}<tool_call>\n{body}\n</tool_call>"
+        return before + self._form.write([call])
 
     def write_all(self, calls: Sequence[ToolCall], before: str) -> list[str]:
         if before and not before.endswith("\n"):
-            before += "\n"
-        separator = "\n" if self._tagged else "; "
-        return [before + separator.join(map(self.write, calls))]
+            before += self._form.gap
+        return [before + self._form.write(calls)]
 
     def opening(self, name: str | None) -> str:
         """How any call begins, or one of the tool `name`. A reply that is given it makes a call."""
-        tag = "<tool_call>\n" if self._tagged else ""
-        return f'{tag}{{"name":' + (f" {json.dumps(name)}," if name else "")
+        return self._form.opening(name)
 
     def without_calls(self, text: str) -> str:
         """What a reply with calls says beside them."""
-        return split_tagged_calls(text)[0] if self._tagged else ""
+        prose, _ = self._form.split(text)
+        return prose
 
     def results(
-        self, texts: Sequence[str], *, closed: bool, then: Sequence[Message] = ()
+        self,
+        texts: Sequence[str],
+        *,
+        closed: bool,
+        then: Sequence[Message] = (),
+        names: Sequence[str] = (),
     ) -> list[int]:
         messages = [{"role": "tool", "content": text} for text in texts]
         return self._chat.follow_up(self._in_known_roles([*messages, *then]), closed=closed)
@@ -103,17 +110,76 @@ class JsonProtocol:
         return known
 
 
+class InlineProtocol(JsonProtocol):
+    """Gemma 4's. The model's message goes on after its calls, and their results are part of it.
+
+    It ends its calls with the token that opens the first result.
+    """
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        earlier, unfinished = self._folded(messages)
+        return self._chat.prompt(earlier) + self._chat.encode(unfinished)
+
+    def results(
+        self,
+        texts: Sequence[str],
+        *,
+        closed: bool,
+        then: Sequence[Message] = (),
+        names: Sequence[str] = (),
+    ) -> list[int]:
+        later = list(itertools.dropwhile(lambda message: message["role"] == "tool", then))
+        texts = [*texts, *(message["content"] for message in then[: len(then) - len(later)])]
+        inline = self._inline(texts, names)
+        tokens = self._chat.encode(
+            Quoted(inline.removeprefix(AWAITS_RESULTS) if closed else inline)
+        )
+        if not later:
+            return tokens
+        earlier, unfinished = self._folded(later)
+        tokens += self._chat.follow_up(earlier, closed=closed and not texts)
+        return tokens + self._chat.encode(unfinished)
+
+    def notice(self, text: str, *, closed: bool) -> list[int]:
+        return self.results([text], closed=closed)
+
+    def _inline(self, texts: Sequence[str], names: Sequence[str]) -> str:
+        written = ""
+        for text, name in itertools.zip_longest(texts, names[: len(texts)]):
+            name = self._chat.quote_result(name or "unknown")
+            value = GemmaCalls.QUOTE + self._chat.quote_result(text) + GemmaCalls.QUOTE
+            written += f"{AWAITS_RESULTS}response:{name}{{value:{value}}}<tool_response|>"
+        return written
+
+    def _folded(self, messages: Sequence[Message]) -> tuple[list[Message], Quoted]:
+        """Joins replies and results into one message. One that ends with results is unfinished."""
+        folded: list[Message] = []
+        for is_ours, group in itertools.groupby(messages, _is_of_the_model):
+            if not is_ours:
+                folded += group
+                continue
+            text, names = "", list[str]()
+            for message in group:
+                if message["role"] == "tool":
+                    text += self._inline([message["content"]], names)
+                    del names[:1]
+                else:
+                    text += self._chat.quote(thinking.spoken(message["content"]))
+                    names = [call.name for call in self.parse(message["content"], closed=True)]
+            folded.append({"role": "assistant", "content": Quoted(text)})
+        if messages and messages[-1]["role"] == "tool":
+            return folded[:-1], folded[-1]["content"]
+        return folded, Quoted("")
+
+
+def native_protocol(chat: Chat, tools: Sequence[ToolSchema]) -> JsonProtocol:
+    """It raises if the model's template has a form of calls that we cannot read."""
+    return (InlineProtocol if _form_of(chat) is GemmaCalls else JsonProtocol)(chat, tools)
+
+
 def knows_tools(chat: Chat) -> bool:
     """Whether the model's template shows the tools that it is given."""
     return _PROBE_TOOL.name in chat.with_tools([_offered(_PROBE_TOOL)]).render([_QUESTION])
-
-
-def split_tagged_calls(text: str) -> tuple[str, list[ToolCall]]:
-    """The text outside `<tool_call>` tags, and the calls inside them."""
-    prose, *blocks = text.split("<tool_call>")
-    parts = [block.partition("</tool_call>") for block in blocks]
-    calls = [_read_call(loads_or_none(body)) for body, _, _ in parts]
-    return prose + "".join(after for _, _, after in parts), calls
 
 
 def _offered(tool: ToolSchema) -> dict[str, Any]:
@@ -121,52 +187,23 @@ def _offered(tool: ToolSchema) -> dict[str, Any]:
     return {"type": "function", "function": tool._asdict()}
 
 
-def _bare_calls(text: str) -> list[ToolCall]:
-    """Llama 3's: JSON objects with a name and parameters, among any other text.
-
-    An object that opens the message or follows a call is a call as soon as it begins like one.
-    """
-    calls: list[ToolCall] = []
-    position = 0
-    while start := _OBJECT.search(text, position):
-        begins_like_call = bool(_START_OF_CALL.match(text, start.start()))
-        try:
-            value, end = _DECODER.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            if begins_like_call:
-                return [*calls, _NOT_JSON]
-            position = max(getattr(error, "pos", len(text)), start.end())
-            continue
-        is_first = position == 0 and not text[: start.start()].strip()
-        has_arguments = "parameters" in value or "arguments" in value
-        if ("name" in value and has_arguments) or (begins_like_call and (is_first or calls)):
-            calls.append(_read_call(value))
-        position = end
-    return calls
+def _is_of_the_model(message: Message) -> bool:
+    return message["role"] in ("assistant", "tool")
 
 
-def _writes_tags(chat: Chat) -> bool:
-    """Whether the template puts a call in tags. It raises if it has a form that we cannot read."""
+def _form_of(chat: Chat) -> type[CallForm]:
+    if not knows_tools(chat):
+        return CallForm
     call = {"id": "000000000", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-    text = chat.render([_QUESTION, reply])
-    if _PROBE not in text or re.search(rf'<tool_call>\s*\{{\s*"name":\s*"{_PROBE}"', text):
-        return True
-    if re.search(rf'\{{"name": "{_PROBE}", "parameters"', text):
-        return False
+    text = chat.with_tools([_offered(_PROBE_TOOL)]).render([_QUESTION, reply])
+    for pattern, form in _FORMS.items():
+        if re.search(pattern, text):
+            return form
+    if _PROBE not in text:
+        return CallForm
     start = max(text.index(_PROBE) - 30, 0)
     raise UsageError(
-        "`protocol=json` reads the calls of Hermes, Qwen and Llama 3, and this model's template "
-        f"writes {text[start : start + 80]!r}. Use `protocol=tags`."
+        "`protocol=json` reads the calls of Hermes, Qwen, Llama 3, Granite 3, OLMo 3 and Gemma 4, "
+        f"and this model's template writes {text[start : start + 80]!r}. Use `protocol=tags`."
     )
-
-
-def _read_call(call: Any) -> ToolCall:
-    if call is None:
-        return _NOT_JSON
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return ToolCall("", {}, 'the call has no "name"')
-    arguments = call.get("arguments", call.get("parameters", {}))
-    if not isinstance(arguments, dict):
-        return ToolCall(call["name"], {}, '"arguments" must be an object')
-    return ToolCall(call["name"], arguments)

@@ -53,9 +53,14 @@ class ToolProtocol(Protocol):
         """The segments that make `calls`: one for all of them, or else one for each."""
 
     def results(
-        self, texts: Sequence[str], *, closed: bool, then: Sequence[Message] = ()
+        self,
+        texts: Sequence[str],
+        *,
+        closed: bool,
+        then: Sequence[Message] = (),
+        names: Sequence[str] = (),
     ) -> list[int]:
-        """The observation that answers a segment's calls, and `then` any other messages."""
+        """The observation that answers calls of the tools `names`, and `then` other messages."""
 
     def notice(self, text: str, *, closed: bool) -> list[int]:
         """A remark to the policy that is no tool's result."""

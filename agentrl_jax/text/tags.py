@@ -69,7 +69,12 @@ class TagProtocol:
         return [self.write(first, before), *map(self.write, others)]
 
     def results(
-        self, texts: Sequence[str], *, closed: bool, then: Sequence[Message] = ()
+        self,
+        texts: Sequence[str],
+        *,
+        closed: bool,
+        then: Sequence[Message] = (),
+        names: Sequence[str] = (),
     ) -> list[int]:
         tokens = self._chat.encode(self._framed(texts))
         return tokens + self._chat.follow_up(then, closed=False) if then else tokens

@@ -46,7 +46,12 @@ class Checkpoints:
     """
 
     def __init__(self, run: RunFolder, keep: int, config: ModelConfig):
-        self._lora = {"lora_rank": config.lora_rank, "lora_alpha": config.lora_alpha}
+        self._lora: dict[str, Any] = {
+            "lora_rank": config.lora_rank,
+            "lora_alpha": config.lora_alpha,
+        }
+        if config.lora_base:
+            self._lora["lora_base"] = config.lora_base
         self._run, self._keep = run, keep
         self.best: set[int] = set()
         self._is_save_unconfirmed = False

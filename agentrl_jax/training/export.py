@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import json
+import itertools
 import logging
 import os
 import tempfile
@@ -18,11 +18,11 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.paths import expanded
 from agentrl_jax.envs.roles import POLICY
-from agentrl_jax.models import huggingface, tensors
+from agentrl_jax.models import huggingface, peft, tensors
 from agentrl_jax.parallel import hardware
-from agentrl_jax.parallel.sharding import PROJECTIONS
 from agentrl_jax.runs.card import base_model_of, model_card
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import IN_PYTHON
 from agentrl_jax.text import tool_template
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.native import knows_tools
@@ -31,9 +31,8 @@ from agentrl_jax.training.policy import Policy, open_policy, saved_policies
 from agentrl_jax.training.saved_weights import SavedWeights
 
 _log = logging.getLogger(__name__)
-_ADAPTER = "adapter_model.safetensors"
 _CARD = "README.md"
-_CONFIGURATIONS = ("config.json", "adapter_config.json")
+_CONFIGURATIONS = ("config.json", peft.CONFIG)
 _OF_A_NEW_DISK = "lost+found"
 
 
@@ -146,43 +145,37 @@ def _write_all_but_weights(policy: Policy, folder: Path, options: ExportOptions)
         tool_template.add_to(folder)
     if policy.saved or not (folder / _CARD).exists():
         source = (policy.saved.run, policy.saved.step) if policy.saved else None
-        (folder / _CARD).write_text(model_card(source, adapter=options.adapter), "utf-8")
+        base = policy.saved.config.lora_base if policy.saved else None
+        (folder / _CARD).write_text(model_card(source, adapter=options.adapter, base=base), "utf-8")
 
 
 def _write_merged(policy: Policy, folder: Path, options: ExportOptions) -> None:
-    checksums = tensors.write(folder, policy.tensors(), options.dtype, options.shard_mib << 20)
+    named = itertools.chain(policy.tensors(), policy.other_parts())
+    checksums = tensors.write(folder, named, options.dtype, options.shard_mib << 20)
     config = huggingface.read_config(folder)
     _check(config, policy.config, "configuration")
-    _check(_checksums(tensors.read(folder, config)), checksums, "weights")
+    read = itertools.chain(tensors.read(folder, config), tensors.other_parts(folder, config))
+    _check(_checksums(read), checksums, "weights")
 
 
 def _write_adapter(saved: SavedWeights, folder: Path, dtype: str) -> None:
-    base = base_model_of(saved.run)
-    if base is None:
+    base = saved.config.lora_base or base_model_of(saved.run)
+    if base is None or base == IN_PYTHON:
         raise UsageError("The run does not name the adapter's base. Export merged weights.")
-    if RunFolder(base).command():
-        _log.warning("The adapter's base is a run, %s. Export that too, to serve them.", base)
-    elif saved.config.family.multimodal_type and huggingface.has_images(base):
+    family = saved.config.family
+    if RunFolder(base).command() or peft.Adapter.find(expanded(base)):
+        _log.warning(
+            "The adapter's base, %s, is itself a run or an adapter. Export that too, to serve "
+            "them. With `continue_adapter`, training gives one adapter on the first base.",
+            base,
+        )
+    elif family.multimodal_type and not family.stays_whole and huggingface.has_images(base):
         raise UsageError(
             f"PEFT would look for other names in {base}, which has images. Export merged weights."
         )
-    weights = {
-        f"base_model.model.{name}": np.ascontiguousarray(tensor, dtype)
-        for name, tensor in saved.adapter()
-    }
-    tensors.write_file(folder / _ADAPTER, weights)
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": saved.config.lora_rank,
-        "lora_alpha": saved.config.lora_alpha,
-        "target_modules": PROJECTIONS,
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    checksums = peft.write(folder, saved.adapter(), saved.config, base, dtype)
     (folder / "config.json").unlink()  # Loaders would take the folder for a whole model.
-    written = _checksums(tensors.read_files([folder / _ADAPTER]))
-    _check(written, _checksums(weights.items()), "weights")
+    _check(_checksums(tensors.read_files([folder / peft.WEIGHTS])), checksums, "weights")
 
 
 def _checksums(named: Iterable[tuple[str, np.ndarray]]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, option
 from agentrl_jax.base.paths import expanded
-from agentrl_jax.models import huggingface
+from agentrl_jax.models import huggingface, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.model import Model
 from agentrl_jax.parallel import hardware
@@ -25,15 +25,20 @@ from agentrl_jax.text.chat import TEXT_FILES
 from agentrl_jax.training.policy import Policy, open_policy
 
 _log = logging.getLogger(__name__)
-MODEL_HELP = "A hub name, a Hugging Face folder, or a run folder (its latest checkpoint)."
+_IMAGE_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+MODEL_HELP = "A hub name, a Hugging Face or PEFT folder, or a run folder (its latest checkpoint)."
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelOptions(Options):
     model: str | None = option(
         None,
-        "A name on the Hugging Face hub, a folder in its format, or a run folder, which stands "
-        "for its latest checkpoint.",
+        "A name on the Hugging Face hub, a folder in its format, a PEFT adapter, or a run "
+        "folder, which stands for its latest checkpoint.",
     )
     dtype: str | None = option(
         None,
@@ -43,7 +48,7 @@ class ModelOptions(Options):
     mesh: str | None = option(
         None,
         "How the devices are arranged, such as data=2,fsdp=-1,tensor=4. The size -1 takes the "
-        "remaining devices. If unset, it is data=-1.",
+        "remaining devices. With experts, there is also the axis expert. If unset, it is data=-1.",
     )
 
     @property
@@ -88,15 +93,29 @@ class LoraOptions(Options):
         "The adapters are scaled by this over their rank. If unset, it is twice the rank.",
         low=1e-6,
     )
+    continue_adapter: bool = option(
+        False,
+        "Go on training the adapter that `model` has, as a LoRA run or a PEFT folder, with its own "
+        "rank. The result is then one adapter on the same base. Otherwise it is merged in.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lora_alpha and not self.lora_rank:
             raise UsageError("`lora_alpha` needs a `lora_rank`.")
 
-    def adapt(self, config: ModelConfig) -> ModelConfig:
-        alpha = self.lora_alpha or 2 * self.lora_rank
-        return dataclasses.replace(config, lora_rank=self.lora_rank, lora_alpha=alpha)
+    def adapt(self, config: ModelConfig, adapted: ModelConfig | None = None) -> ModelConfig:
+        """The configuration to train. `adapted` is as in `Policy`."""
+        if not self.continue_adapter:
+            alpha = self.lora_alpha or 2 * self.lora_rank
+            return dataclasses.replace(config, lora_rank=self.lora_rank, lora_alpha=alpha)
+        if adapted is None:
+            raise UsageError("`continue_adapter` needs a `model` that is a LoRA run or an adapter.")
+        for name in ("lora_rank", "lora_alpha"):
+            given, found = getattr(self, name), getattr(adapted, name)
+            if given and given != found:
+                raise UsageError(f"`{name}={given}`: the adapter to continue has {found}.")
+        return adapted
 
 
 def load_model(
@@ -106,6 +125,7 @@ def load_model(
     dtype: Any = None,
     lora_rank: int = 0,
     lora_alpha: float | None = None,
+    continue_adapter: bool = False,
     step: int | None = None,
     best: str | None = None,
 ) -> Model:
@@ -115,13 +135,14 @@ def load_model(
         trained = load_model("out/mine", step=200)
 
     Args:
-      name: a name on the Hugging Face hub, a folder in its format, or a run folder. A run stands
-        for its latest checkpoint, with any adapter merged in.
-      mesh: the sizes of the axes data, fsdp and tensor, as text or as a dictionary. One size may
-        be -1, which takes the remaining devices. Unset: "data=-1".
+      name: a name on the Hugging Face hub, a folder in its format, a PEFT adapter, or a run
+        folder. A run stands for its latest checkpoint. Any adapter is merged in.
+      mesh: the sizes of the axes data, fsdp, expert and tensor, as text or as a dictionary. One
+        size may be -1, which takes the remaining devices. Unset: "data=-1".
       dtype: of matrix products, "float32" or "bfloat16". Unset: the hardware's fastest.
       lora_rank: train new adapters of this rank. 0: train all the weights.
       lora_alpha: divided by the rank, it scales the adapters. Unset: twice the rank.
+      continue_adapter: train the adapter that `name` has, and do not merge it.
       step: of a run, this saved step.
       best: of a run, the saved step with the best evaluation score of this name, such as "em".
     """
@@ -129,7 +150,9 @@ def load_model(
     if isinstance(mesh, Mapping):
         mesh = ",".join(f"{axis}={size}" for axis, size in mesh.items())
     options = ModelOptions(model=name, dtype=dtype_name(dtype), mesh=mesh)
-    lora = LoraOptions(lora_rank=lora_rank, lora_alpha=lora_alpha)
+    lora = LoraOptions(
+        lora_rank=lora_rank, lora_alpha=lora_alpha, continue_adapter=continue_adapter
+    )
     replicas = MeshReplicas.parse(options.mesh)
     policy = open_policy(name, CheckpointOptions(step=step, best=best).choose(name))
     folder = expanded(name)
@@ -139,13 +162,15 @@ def load_model(
         "dtype": options.compute_dtype,
         "lora_rank": lora.lora_rank,
         "lora_alpha": lora.lora_alpha,
+        "continue_adapter": lora.continue_adapter,
     }
     return Model(
-        config=lora.adapt(policy.config),
+        config=lora.adapt(policy.config, policy.adapted),
         chat=policy.chat,
         dtype=options.compute_dtype,
         replicas=replicas,
-        read_params=policy.read_shards,
+        read_params=(lora.continue_adapter and policy.read_adapted) or policy.read_shards,
+        other_parts=policy.other_parts,
         folder=policy.folder,
         settings=settings,
     )
@@ -158,11 +183,19 @@ def describe(model: Model | Policy, folder: epath.PathLike, dtype: str = "float3
     folder = epath.Path(folder)
     for name, text in huggingface.config_files(model.config, model.chat.token_ids, dtype).items():
         write_whole(folder / name, text)
-    for name in TEXT_FILES:
+    for name in (*TEXT_FILES, *(_IMAGE_FILES if model.config.whole else ())):
         if (model.folder / name).exists():
             write_whole(folder / name, (model.folder / name).read_bytes())
         elif (folder / name).exists():
             (folder / name).unlink()
+
+
+def keep_other_parts(model: Model, folder: epath.Path) -> None:
+    """Copies what an export needs and training does not, so that a run can do without its model."""
+    import safetensors.numpy
+
+    if parts := dict(model.other_parts()):
+        write_whole(folder / tensors.OTHER_PARTS, safetensors.numpy.save(parts))
 
 
 def dtype_name(dtype: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a model's name stands for: a hub model, a Hugging Face folder or a run folder."""
+"""What a model's name stands for: a Hugging Face folder, a PEFT adapter or a run folder."""
 
 import atexit
 import dataclasses
@@ -12,9 +12,10 @@ from etils import epath
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs.roles import POLICY
-from agentrl_jax.models import huggingface, tensors
+from agentrl_jax.models import huggingface, lora, peft, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.models.tensors import Tensors
 from agentrl_jax.parallel.replicas import Replicas
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import is_remote, write_whole
@@ -30,25 +31,30 @@ class Policy:
     Attributes:
       folder: holds its tokenizer's files.
       tensors: reads the weights one by one, with any adapter merged in.
+      read_shards: reads those onto the devices, in float32. Each host reads only its shards.
+      other_parts: as in `tensors.other_parts`.
+      adapted: if it has an adapter, the configuration with which that is continued.
+      read_adapted: as `read_shards`, but with the adapter beside its base.
       saved: if it is a run's.
     """
 
     config: ModelConfig
     chat: Chat
     folder: Path
-    tensors: Callable[[], tensors.Tensors]
+    tensors: Callable[[], Tensors]
+    read_shards: Callable[[Replicas], Params]
+    other_parts: Callable[[], Tensors]
+    adapted: ModelConfig | None = None
+    read_adapted: Callable[[Replicas], Params] | None = None
     saved: SavedWeights | None = None
-
-    def read_shards(self, replicas: Replicas) -> Params:
-        """Float32 weights on the devices. Each host reads only its shards, as they are stored."""
-        if self.saved:
-            return self.saved.merged_shards(replicas)
-        return tensors.read_onto(replicas, self.folder, self.config)
 
 
 def open_config(name: str) -> ModelConfig:
     """A model's shape, without fetching its weights."""
-    return huggingface.read_config(local_folder(name, with_weights=False))
+    folder = local_folder(name, with_weights=False)
+    if adapter := peft.Adapter.find(folder):
+        folder = _base_folder(adapter, with_weights=False)
+    return huggingface.read_config(folder)
 
 
 def saved_policies(name: str, step: int | None = None) -> list[str]:
@@ -69,13 +75,20 @@ def open_policy(
     run = RunFolder(name)
     saved_step = (step or _latest_step(run)) if run.command() else None
     folder = local_folder(name, with_weights=with_weights)
-    config = huggingface.read_config(folder)
-    chat = Chat.load(folder)
-    _check_vocabulary(config, chat, folder)
+    if adapter := peft.Adapter.find(folder):
+        return _with_adapter(adapter, _base_folder(adapter, with_weights=with_weights))
+    plain = _in_folder(folder, folder)
     if saved_step is None:
-        return Policy(config, chat, folder, tensors=functools.partial(tensors.read, folder, config))
-    saved = SavedWeights(run, saved_step, config, policy)
-    return Policy(config, chat, folder, tensors=saved.merged, saved=saved)
+        return plain
+    saved = SavedWeights(run, saved_step, plain.config, policy)
+    return dataclasses.replace(
+        plain,
+        tensors=saved.merged,
+        read_shards=saved.merged_shards,
+        adapted=saved.continued(),
+        read_adapted=saved.adapted_shards,
+        saved=saved,
+    )
 
 
 def local_folder(name: str, *, with_weights: bool) -> Path:
@@ -90,6 +103,55 @@ def local_folder(name: str, *, with_weights: bool) -> Path:
     for file in (*run.model.glob("*.*"), *run.model.glob("*/*.*")):
         write_whole(epath.Path(copy) / file.relative_to(run.model), file.read_bytes())
     return copy
+
+
+def _in_folder(folder: Path, text_folder: Path) -> Policy:
+    config = huggingface.read_config(folder)
+    chat = Chat.load(text_folder, folder)
+    _check_vocabulary(config, chat, text_folder)
+    return Policy(
+        config=config,
+        chat=chat,
+        folder=text_folder,
+        tensors=functools.partial(tensors.read, folder, config),
+        read_shards=functools.partial(tensors.read_onto, folder=folder, config=config),
+        other_parts=functools.partial(tensors.other_parts, folder, config),
+    )
+
+
+def _with_adapter(adapter: peft.Adapter, base_folder: Path) -> Policy:
+    has_tokenizer = any((adapter.folder / f"tokenizer.{end}").exists() for end in ("json", "model"))
+    base = _in_folder(base_folder, adapter.folder if has_tokenizer else base_folder)
+    config = base.config
+    adapted = dataclasses.replace(
+        config, lora_rank=adapter.rank, lora_alpha=adapter.alpha, lora_base=adapter.base
+    )
+
+    def read_adapted(replicas: Replicas) -> Params:
+        shared = replicas.share(adapter.as_params(adapted))
+        return lora.attach(base.read_shards(replicas), shared)
+
+    return dataclasses.replace(
+        base,
+        tensors=lambda: tensors.read(base_folder, config, adapter.changes()),
+        read_shards=lambda devices: tensors.read_onto(
+            devices, base_folder, config, adapter.changes()
+        ),
+        adapted=adapted,
+        read_adapted=read_adapted,
+    )
+
+
+def _base_folder(adapter: peft.Adapter, *, with_weights: bool) -> Path:
+    where = f"base_model_name_or_path in {adapter.folder / peft.CONFIG}"
+    if RunFolder(adapter.base).command():
+        raise UsageError(
+            f"{where} is a run, {adapter.base}. Export that, and name the export there."
+        )
+    try:
+        return huggingface.find_folder(adapter.base, with_weights=with_weights)
+    except UsageError as error:
+        raise UsageError(f"The adapter's base was not found. See {where}. {error}") from error
 
 
 def _latest_step(run: RunFolder) -> int:

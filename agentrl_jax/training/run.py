@@ -47,6 +47,7 @@ class Run:
         if self._folder.saved_steps():
             fields = fields_of(ModelOptions, LoraOptions)
             recorded = flag_file.read(self._folder.read_flags(), fields)
+            recorded = {"continue_adapter": False} | recorded  # Older runs do not name it.
             refuse_changes(self._folder, recorded, model.settings)
         self._writer = RunWriter(
             self._folder,

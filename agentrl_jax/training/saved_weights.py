@@ -14,13 +14,15 @@ from etils import epath
 from agentrl_jax.base.bound import Bound
 from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.learner.state import VALUE_HEAD
-from agentrl_jax.models import lora, tensors
+from agentrl_jax.models import lora, naming
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params, param_shapes
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.reading import read_shards
 from agentrl_jax.parallel.replicas import Replicas
+from agentrl_jax.runs.card import base_model_of
 from agentrl_jax.runs.folder import RunFolder
+from agentrl_jax.runs.settings import IN_PYTHON
 from agentrl_jax.runs.storage import is_remote
 from agentrl_jax.training.checkpoints import check_sum, checksum_of, item_name, reading, word_sums
 
@@ -49,28 +51,44 @@ class SavedWeights:
         with reading(self.run, self.step) as record:
             return dataclasses.replace(self.base, **record["lora"])
 
+    def continued(self) -> ModelConfig | None:
+        """The configuration with which another run would go on with its adapter, if it has one."""
+        if not self.config.lora_rank:
+            return None
+        base = self.config.lora_base or base_model_of(self.run) or IN_PYTHON
+        return dataclasses.replace(self.config, lora_base=base)
+
     def merged(self) -> Iterator[tuple[str, np.ndarray]]:
         """The policy's weights, with any adapter added to them."""
         if not self.config.lora_rank:
             yield from self._read(self._params, param_shapes(self.base))
             return
         adapter = dict(self.adapter())
-        for name, weight in self._read("reference", param_shapes(self.base)):
-            if name.endswith("_proj.weight"):
-                down = adapter[name.replace(".weight", ".lora_A.weight")]
-                up = adapter[name.replace(".weight", ".lora_B.weight")]
+        for name, weight in self._read("reference", lora.starting_shapes(self.config)):
+            down = adapter.get(name.removesuffix("weight") + "lora_A.weight")
+            if down is not None:
+                up = adapter[name.removesuffix("weight") + "lora_B.weight"]
                 weight = weight + self.config.lora_scale * (up @ down)
-            yield name, weight
+            if name not in adapter:  # The reference may have the adapter that the run began with.
+                yield name, weight
 
     def adapter(self) -> Iterator[tuple[str, np.ndarray]]:
         return self._read(self._params, lora.adapter_shapes(self.config))
 
-    def merged_shards(self, replicas: Replicas) -> Params:
-        """The weights of `merged` on the devices, of which this host reads only its parts."""
-        if not self.config.lora_rank:
-            return self._read_shards(replicas, self._params, param_shapes(self.base))
-        base = self._read_shards(replicas, "reference", param_shapes(self.base))
+    def adapted_shards(self, replicas: Replicas) -> Params:
+        """The base and the adapter on the devices, of which this host reads only its parts."""
+        base = self._read_shards(replicas, "reference", lora.starting_shapes(self.config))
         adapter = self._read_shards(replicas, self._params, lora.adapter_shapes(self.config))
+        return lora.attach(base, adapter)
+
+    def merged_shards(self, replicas: Replicas) -> Params:
+        """As `adapted_shards`, for the weights of `merged`."""
+        shapes = param_shapes(self.base)
+        if not self.config.lora_rank:
+            return self._read_shards(replicas, self._params, shapes)
+        weights = self.adapted_shards(replicas)
+        base = lora.part_of(weights, shapes)
+        adapter = lora.part_of(weights, lora.adapter_shapes(self.config))
         specs = sharding.specs(base)
         merge = Bound(lora.merge, scale=self.config.lora_scale)
         program = replicas.compile_whole(merge, (specs, sharding.specs(adapter)), specs, donate=[0])
@@ -80,13 +98,10 @@ class SavedWeights:
         total = 0
         with reading(self.run, self.step) as record:
             open_array = functools.cache(functools.partial(_open, self._folder(part)))
-            for name, keys, layer in tensors.places(shapes):
-                array = open_array(keys)
-                if layer is not None:
-                    array = array[layer]
-                tensor = array.read().result()
+            for place in naming.places(shapes, self.base):
+                tensor = open_array(place.keys)[place.where].read().result()
                 total += _word_sum(tensor)
-                yield name, tensor
+                yield place.name, place.as_in_file(tensor)
             self._check_total(part, total, record)
 
     def _read_shards(self, replicas: Replicas, part: str, shapes: Params) -> Params:

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from agentrl_jax.envs.builtin.lookup import POOLS, WORDS, demonstrate, lookup_task, page
-from agentrl_jax.models import huggingface, tensors
+from agentrl_jax.models import huggingface, naming, tensors
 from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import init_params
 from agentrl_jax.text.chat import Chat
@@ -43,7 +43,7 @@ def write_tiny_policy(folder: Path, seed: int, context: int = 160) -> None:
     for name, text in huggingface.config_files(config, token_ids, "float32").items():
         (folder / name).write_text(text)
     params = jax.device_get(init_params(config, jax.random.key(seed)))
-    tensors.write(folder, tensors.named(params), "float32")
+    tensors.write(folder, naming.named(params, config), "float32")
 
 
 def _write_tokenizer(folder: Path) -> int:

@@ -20,7 +20,7 @@ from agentrl_jax.runs.storage import locked, write_whole
 from agentrl_jax.runs.warnings import record_warnings
 from agentrl_jax.training import checkpoints
 from agentrl_jax.training.checkpoints import Checkpoints, Progress
-from agentrl_jax.training.models import describe
+from agentrl_jax.training.models import describe, keep_other_parts
 from agentrl_jax.training.tracking import Track, TrackingOptions, tracking
 
 _log = logging.getLogger(__name__)
@@ -98,6 +98,7 @@ class RunWriter:
                 _log.warning(message, self.folder.path, steps)
             with self.folder.writing():
                 describe(self._model, self.folder.model)
+                keep_other_parts(self._model, self.folder.model)
                 self.folder.rewind(0)
 
     def resume(self, like: TrainState) -> tuple[TrainState, Progress]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from agentrl_jax.tree import cutting
+from agentrl_jax.tree.chunks import chunks_of
 from agentrl_jax.tree.merging import Runs
 from agentrl_jax.tree.rows import Strand, strands_of
 from agentrl_jax.tree.tree import Tree
@@ -36,6 +37,8 @@ class Packed(NamedTuple):
       source: [M] each entry's place among the tokens.
       first_row, end_row: [M] an entry is trained in the rows from the first up to the end.
       column: [M] its place in those rows.
+      routes: [L, layers, active experts] as in `Tree.routes`, or None.
+      chunks: for recurrent layers, or None.
     """
 
     tokens: Any
@@ -46,6 +49,14 @@ class Packed(NamedTuple):
     first_row: Any
     end_row: Any
     column: Any
+    routes: Any = None
+    chunks: Any = None
+
+    @property
+    def is_real(self) -> Any:
+        """[L] False in the padding, where each token begins a context that nothing continues."""
+        is_seen_later = self.subtree_end > np.arange(self.tokens.shape[-1]) + 1
+        return (self.positions > 0) | is_seen_later
 
     @property
     def is_entry(self) -> Any:
@@ -113,6 +124,8 @@ def pack(
     kept: float = math.inf,
     whole_rows: bool = False,
     turns_once: bool = False,
+    routes: bool = False,
+    chunks: bool = False,
 ) -> Packing:
     """Packs `trees` into micro-batches of one sequence per replica.
 
@@ -127,6 +140,8 @@ def pack(
       kept: a longer sequence costs more, because its backward pass computes each layer again.
       whole_rows: keep each row in one sequence, even if it has several contexts.
       turns_once: train each turn in only the first row that has it.
+      routes: pack those that the trees have.
+      chunks: cut the sequences for recurrent layers.
     """
     runs = Runs(trees)
     items = [
@@ -142,10 +157,18 @@ def pack(
     plans = [(order, _cut(order, replicas, **limits)) for order in orders]
     items, cuts = min(plans, key=_price)
 
+    recorded = next((tree.routes for tree in trees if routes and tree.routes is not None), None)
     sequences, origins, size = [], [], 0
     for cut in sorted(cuts, key=lambda cut: -cut.length):
         layouts = [_Layout(items[share], runs, cut.length) for share in cut.shares]
-        sequences.append(_stacked([layout.packed for layout in layouts]))
+        packed = _stacked([layout.packed for layout in layouts])
+        if recorded is not None:
+            packed = packed._replace(routes=np.stack([x.routes(like=recorded) for x in layouts]))
+        if chunks:
+            packed = packed._replace(
+                chunks=chunks_of(packed.previous, packed.positions, packed.is_real)
+            )
+        sequences.append(packed)
         origins.append(_stacked([layout.origins for layout in layouts]))
         size += sum(layout.size for layout in layouts)
     distinct = {run: count for item in items for run, count in item.tokens.items()}
@@ -242,6 +265,7 @@ class _Layout:
         self.size = 0
         self._entries = 0
         self._rows = 0
+        self._items = items
         self._runs = runs
         self._spans: dict[int, range] = {}
         self._add_tokens(items)
@@ -250,6 +274,19 @@ class _Layout:
         for _, group in itertools.groupby(in_order, key=lambda item: item.source.number):
             of_tree = list(group)
             self._add_rows(of_tree[0].source, [item.strand for item in of_tree])
+
+    def routes(self, like: np.ndarray) -> np.ndarray:
+        """Those of its tokens. One that several turns have takes any one's."""
+        routes = np.zeros((len(self.packed.tokens), *like.shape[1:]), like.dtype)
+        sources = {item.source.number: item.source for item in self._items}
+        nodes = {(x.source.number, node) for x in self._items for node in x.strand.nodes}
+        for number, node in sorted(nodes):
+            tree = sources[number].tree
+            if tree.routes is not None and tree.length[node]:
+                own = tree.routes[tree.span(node)]
+                is_recorded = own.any(axis=(1, 2))
+                routes[self._places(sources[number], node)[is_recorded]] = own[is_recorded]
+        return routes
 
     def _add_tokens(self, items: Sequence[_Item]) -> None:
         packed = self.packed

@@ -71,6 +71,8 @@ class Tree:
       tokens: [T] ids, exactly as sampled or appended.
       sampled: [T] True where the policy chose the token.
       logprobs: [T] the sampler's log-probabilities; 0 elsewhere.
+      routes: for a model with experts, [T, layers, active experts] those that the sampler chose,
+        each as its number plus 1. A token that the sampler never read has zeros.
     """
 
     parent: np.ndarray
@@ -84,6 +86,7 @@ class Tree:
     tokens: np.ndarray
     sampled: np.ndarray
     logprobs: np.ndarray
+    routes: np.ndarray | None = None
 
     @classmethod
     def build(cls, nodes: Mapping[int, Node], slots: int) -> "Tree":

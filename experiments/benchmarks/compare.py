@@ -8,6 +8,8 @@ every peer. Later rounds alternate between ours and the fastest of those.
 """
 
 import argparse
+import dataclasses
+import functools
 import json
 import os
 import statistics
@@ -20,6 +22,7 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OURS = "agentrl_jax"
 PEERS = ("trl", "tunix", "transformers")
 RECIPE = CHECKOUT / "experiments/smollm2_search"
@@ -112,12 +115,26 @@ def w3_contenders(args, dtype):
     yield Contender(f"transformers {dtype}", [*flat, *steps, f"--dtype={dtype}"], 0)
 
 
+def random_contenders(shape, layers, args, dtype):
+    """The workload w2, on random weights of a shape that is cut to so many layers."""
+    from agentrl_jax.models.shapes import SHAPES
+
+    bench = [sys.executable, "-m", OURS, "bench", "--workload=w2", "--steps=4", "--discard=2"]
+    yield Contender(OURS, [*bench, f"--shape={shape}", f"--layers={layers}"], 2)
+    config = dataclasses.replace(SHAPES[shape], num_hidden_layers=layers).to_hf(dtype)
+    flat = [install("trl"), HERE / "transformers_step.py", f"--dtype={dtype}"]
+    config |= {"bos_token_id": None, "eos_token_id": None}
+    yield Contender(f"transformers {dtype}", [*flat, f"--config={json.dumps(config)}"], 0)
+
+
 # For each workload, its peers and a function that yields ours and then them.
 # In `bfloat16` the peers keep no float32 weights; we always do.
 WORKLOADS = {
     "w1": (("trl", "tunix"), w1_contenders),
     "w2": (("transformers",), w2_contenders),
     "w3": (("transformers",), w3_contenders),
+    "mixture": (("transformers",), functools.partial(random_contenders, GRANITE, 2)),
+    "hybrid": (("transformers",), functools.partial(random_contenders, "small-hybrid", 4)),
 }
 
 

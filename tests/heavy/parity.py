@@ -8,14 +8,19 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from agentrl_jax.agents.demonstrations import Span
 from agentrl_jax.agents.program import TRAINING
+from agentrl_jax.learner.forward import tree_pass
 from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.models import decoder
-from agentrl_jax.models.layers.tree_attention import tree_attention
+from agentrl_jax.models.layers.logprobs import capped
+from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.planning.bench.workloads import FixedRules, Workload
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.training.policy import open_policy
-from tests import toys
+from agentrl_jax.training.supervise import chain
+from agentrl_jax.tree.packing import pack
+from tests import families, toys
 from tests.commands import agentrl, host_params
 
 HERE = Path(__file__).parent
@@ -28,27 +33,7 @@ MESSAGES = [
     {"role": "assistant", "content": "The Vistula."},
     {"role": "user", "content": "And where does it end?"},
 ]
-SMALL = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
-SMALL |= {"rope_theta": 5e5, "bos_token_id": None, "pad_token_id": None}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAMILIES = {
-    "llama": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 256}},
-    "qwen2": {},
-    "qwen3": {
-        "rope_scaling": {
-            "rope_type": "yarn",
-            "factor": 4.0,
-            "original_max_position_embeddings": 512,
-        },
-        **{"head_dim": 16, "tie_word_embeddings": True},
-    },
-    "gemma3_text": {
-        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
-        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-        **{"head_dim": 16, "sliding_window": 24, "query_pre_attn_scalar": 10},
-    },
-}
+FAMILIES = families.OLDER
 
 
 def theirs(folder, scratch, version=5, **request):
@@ -59,7 +44,7 @@ def theirs(folder, scratch, version=5, **request):
 
 
 def their_random_model(family, scratch, version):
-    config = SMALL | FAMILIES[family] | {"model_type": family, "eos_token_id": toys.chat().eos_ids}
+    config = families.settings(family) | {"eos_token_id": toys.chat().eos_ids}
     theirs(folder := scratch / "start", scratch, version, config=config)
     toys.write_text_files(folder)
     assert (folder / "model.safetensors.index.json").exists()
@@ -67,20 +52,18 @@ def their_random_model(family, scratch, version):
 
 
 def our_logits(policy, params, tokens):
-    size, positions = len(tokens), np.arange(len(tokens))
-
-    def attend(q, k, v, cache, window):
-        window = None if window is None else (positions, window)
-        return tree_attention(q, k, v, np.full(size, size), window=window, dtype="float32"), cache
+    tree = chain([Span(tokens[:1], False), Span(tokens[1:], True)])
+    (stacked,) = pack([tree], budget=4 * len(tokens), chunks=True).sequences
+    config = policy.config
 
     @jax.jit
-    def logits(params):
-        hidden = decoder.forward(
-            policy.config, params, np.array(tokens), positions, attend, dtype="float32"
-        )
-        return jax.numpy.dot(hidden, decoder.output_weights(params).T, precision="highest")
+    def logits(params, packed):
+        current = tree_pass(packed, "float32", None)
+        hidden, _ = decoder.forward(config, params, packed.tokens, current, dtype="float32")
+        products = jax.numpy.dot(hidden, decoder.output_weights(params).T, precision="highest")
+        return capped(products, config.ends.logit_cap)
 
-    return np.asarray(logits(params))
+    return np.asarray(logits(params, *unstack(stacked)))[: len(tokens)]
 
 
 def train_a_little(model, scratch, rate, **flags):

@@ -3,6 +3,9 @@
 The request has one of:
 
     config    write a random model of it to FOLDER, in shards
+    adapt     PEFT's settings for a random adapter, and its "output" folder
+    gradient  rows of "tokens" and of which are "sampled". The gradient of those tokens'
+              log-probabilities is saved in place of the weights, in the folder "output".
     embed     texts for an encoder
     paths     lists of tokens, of which the first gets its logits and all their log-probabilities.
               With "messages", their tokens are returned too. With "base", FOLDER is its adapter.
@@ -21,13 +24,53 @@ import transformers
 torch.set_num_threads(1)
 
 
+def model_class(config):
+    has_images = hasattr(config, "vision_config")
+    return (
+        transformers.AutoModelForImageTextToText
+        if has_images
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def load(folder, dtype="float32"):
+    model, report = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=getattr(torch, dtype), output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
 def create(folder, config):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**config)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():  # Norms and biases too.
-        weight.copy_(weight * ("norm" in name) + 0.2 * torch.randn_like(weight))
+    model = model_class(config).from_config(config)
+    for name, weight in model.state_dict().items():  # Norms and biases too.
+        weight.copy_(weight * ("norm" in name or "scal" in name) + 0.2 * torch.randn_like(weight))
     model.save_pretrained(folder, max_shard_size="50KB")
+    return {}
+
+
+def adapt(folder, settings):
+    import peft
+
+    torch.manual_seed(0)
+    output = settings.pop("output")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+    peft.get_peft_model(load(folder), adapter).save_pretrained(output)
+    return {}
+
+
+def gradient(folder, rows):
+    model = load(folder)
+    with torch.enable_grad():
+        for row, sampled in zip(rows["tokens"], rows["sampled"], strict=True):
+            tokens = torch.tensor(row)
+            logprobs = model(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])
+            logprobs[torch.tensor(sampled[1:])].sum().backward()
+    for weight in model.state_dict(keep_vars=True).values():
+        weight.copy_(0 if weight.grad is None else weight.grad)
+    model.save_pretrained(rows["output"])
     return {}
 
 
@@ -40,10 +83,7 @@ def embed(folder, texts):
 
 
 def score(folder, paths, messages=None, base=None, dtype="float32"):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        base or folder, dtype=getattr(torch, dtype), output_loading_info=True
-    )
-    assert not any(report.values()), report
+    model = load(base or folder, dtype)
     if base:
         import peft
 
@@ -61,8 +101,10 @@ def score(folder, paths, messages=None, base=None, dtype="float32"):
 
 folder, request = sys.argv[1], json.loads(Path(sys.argv[2]).read_text())
 with torch.no_grad():
-    if "config" in request:
-        reply = create(folder, request["config"])
+    if "paths" in request:
+        reply = score(folder, **request)
     else:
-        reply = embed(folder, request["embed"]) if "embed" in request else score(folder, **request)
+        ((kind, argument),) = request.items()
+        actions = {"config": create, "adapt": adapt, "gradient": gradient, "embed": embed}
+        reply = actions[kind](folder, argument)
 np.savez(sys.argv[3], **{name: np.asarray(value) for name, value in reply.items()})

@@ -10,7 +10,7 @@ from agentrl_jax.agents.program import Sampled
 from agentrl_jax.text import chat as plain
 from agentrl_jax.text import thinking
 from agentrl_jax.text.chat import Chat
-from agentrl_jax.text.native import JsonProtocol
+from agentrl_jax.text.native import JsonProtocol, native_protocol
 from agentrl_jax.text.protocols import ToolCall, ToolSchema
 
 # By a conversation that ends with a reply, the tokens with which it was sampled.
@@ -61,7 +61,8 @@ class Transcript:
         if count:
             earlier = known[request.tools_json, keys[:count]]
             is_closed = earlier[-1] in self._chat.eos_ids
-            tokens = [*earlier, *protocol.results([], closed=is_closed, then=rest)]
+            names = [call.name for call in messages[count - 1].calls]
+            tokens = [*earlier, *protocol.results([], closed=is_closed, then=rest, names=names)]
         else:
             tokens = protocol.prompt(rest)
         lead = self._chat.lead(tokens)
@@ -117,7 +118,7 @@ class Transcript:
         return Read(reply, text, is_whole=not stops, has_invalid_call=has_invalid_call)
 
     def _make_protocol(self, tools_json: str) -> JsonProtocol:
-        return JsonProtocol(self._chat, [ToolSchema(*tool) for tool in json.loads(tools_json)])
+        return native_protocol(self._chat, [ToolSchema(*tool) for tool in json.loads(tools_json)])
 
 
 def conversation_key(request: Request, reply: Reply) -> Hashable:

@@ -1,7 +1,27 @@
 """The model families that the decoder can run, by the `model_type` of their `config.json`."""
 
-from agentrl_jax.models.families.gemma import GEMMA3
-from agentrl_jax.models.families.llama import LLAMA
-from agentrl_jax.models.families.qwen import QWEN2, QWEN3
+from agentrl_jax.models.families import (
+    gemma,
+    gemma4,
+    granite,
+    llama,
+    olmo,
+    qwen,
+    qwen_hybrid,
+    smollm,
+)
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, GEMMA3)}
+_ALL = (
+    llama.LLAMA,
+    smollm.SMOLLM3,
+    olmo.OLMO3,
+    granite.GRANITE_MOE,
+    qwen.QWEN2,
+    qwen.QWEN3,
+    qwen.QWEN3_MOE,
+    qwen_hybrid.QWEN3_5,
+    qwen_hybrid.QWEN3_5_MOE,
+    gemma.GEMMA3,
+    gemma4.GEMMA4,
+)
+FAMILIES = {family.model_type: family for family in _ALL}

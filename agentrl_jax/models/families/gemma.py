@@ -1,13 +1,41 @@
-"""Gemma 3's text model. It has a norm on both sides of each sublayer, and sliding layers."""
+"""Gemma 3's text model. It has a norm on both sides of each part, and sliding layers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import jax
 
-from agentrl_jax.models.families.family import Family
+from agentrl_jax.models.description import Ends, Layer, Mlp, Norms
+from agentrl_jax.models.families.family import (
+    FULL,
+    SLIDING,
+    Family,
+    attention,
+)
+
+if TYPE_CHECKING:
+    from agentrl_jax.models.config import ModelConfig
+
+NORMS = Norms(
+    before_mixer="input_layernorm",
+    after_mixer="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
+
+
+def _layer(config: ModelConfig, index: int) -> Layer:
+    return Layer(attention(config, index, normed="head"), Mlp(config.intermediate_size), NORMS)
+
 
 GEMMA3 = Family(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
-    multimodal_type="gemma3",
+    layer=_layer,
+    ends=lambda config: Ends(embedding_scale=config.hidden_size**0.5),
+    activation=jax.nn.gelu,
+    norms_add_one=True,
     defaults={
         "vocab_size": 262208,
         "num_attention_heads": 8,
@@ -21,13 +49,7 @@ GEMMA3 = Family(
         "sliding_window": 4096,
         "sliding_window_pattern": 6,
     },
-    activation=jax.nn.gelu,
-    activation_setting={"hidden_activation": "gelu_pytorch_tanh"},
-    has_head_norms=True,
-    has_sliding_layers=True,
-    attention_output_norm="post_attention_layernorm",
-    mlp_input_norm="pre_feedforward_layernorm",
-    mlp_output_norm="post_feedforward_layernorm",
-    norms_add_one=True,
-    scales_embeddings=True,
+    fixed={"hidden_activation": "gelu_pytorch_tanh"},
+    layer_types=(FULL, SLIDING),
+    multimodal_type="gemma3",
 )

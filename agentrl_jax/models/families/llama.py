@@ -1,14 +1,21 @@
 """Llama, and the models that share its layers, such as SmolLM2."""
 
-import jax
+from __future__ import annotations
 
-from agentrl_jax.models.families.family import Family
+from typing import TYPE_CHECKING
 
-LLAMA = Family(
-    model_type="llama",
-    architecture="LlamaForCausalLM",
-    defaults={},
-    activation=jax.nn.silu,
-    activation_setting={"hidden_act": "silu"},
-    mlp_input_norm="post_attention_layernorm",
+from agentrl_jax.models.description import Layer, Mlp
+from agentrl_jax.models.families.family import (
+    Family,
+    attention,
 )
+
+if TYPE_CHECKING:
+    from agentrl_jax.models.config import ModelConfig
+
+
+def _layer(config: ModelConfig, index: int) -> Layer:
+    return Layer(attention(config, index), Mlp(config.intermediate_size))
+
+
+LLAMA = Family(model_type="llama", architecture="LlamaForCausalLM", layer=_layer)

@@ -20,6 +20,11 @@ class _Head(NamedTuple):
     temperature: float
     truncation: Truncation
     entropy: bool
+    cap: float | None
+
+    def logits(self, hidden: jax.Array, weights: jax.Array) -> jax.Array:
+        products = contract("td,vd->tv", hidden, weights, self.dtype)
+        return capped(products, self.cap) / self.temperature
 
 
 class _Sums(NamedTuple):
@@ -41,6 +46,10 @@ class _Saved(NamedTuple):
     mean_logit: Any
 
 
+def capped(logits: jax.Array, cap: float | None) -> jax.Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 def token_logprobs(
     hidden: jax.Array,
     weights: jax.Array,
@@ -52,6 +61,7 @@ def token_logprobs(
     truncation: Truncation = NO_TRUNCATION,
     chunk: int = 256,
     entropy: bool = False,
+    cap: float | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """log softmax(hidden·weightsᵀ / temperature)[target], a chunk of positions at a time.
 
@@ -67,6 +77,7 @@ def token_logprobs(
         left that set between two passes would move their ratio by more than a clip range.
       chunk: positions whose logits exist at once.
       entropy: whether that of the whole softmax is wanted too.
+      cap: if set, the products are `capped` before the temperature divides them.
 
     Returns:
       [L] log-probabilities, and entropies or None; 0 past `count`.
@@ -78,7 +89,7 @@ def token_logprobs(
     hidden = jnp.pad(hidden, ((0, padding), (0, 0))).reshape(-1, chunk, size)
     targets = jnp.pad(targets, (0, padding)).reshape(-1, chunk)
     real_chunks = -(-count // chunk)
-    head = _Head(dtype, temperature, truncation, entropy)
+    head = _Head(dtype, temperature, truncation, entropy, cap)
     results = _chunked(head, hidden, weights, targets, real_chunks)
     is_real = jnp.arange(length) < count
     return jax.tree.map(lambda x: jnp.where(is_real, x.reshape(-1)[:length], 0), results)
@@ -95,12 +106,12 @@ def _chunked(
 def _forward(
     head: _Head, hidden: jax.Array, weights: jax.Array, targets: jax.Array, chunks: jax.Array
 ) -> tuple[tuple, _Saved]:
-    dtype, temperature, entropy = head.dtype, head.temperature, head.entropy
+    dtype, entropy = head.dtype, head.entropy
     weights = sharding.gather(weights.astype(dtype), FSDP, 1)
     targets -= sharding.index(TENSOR) * len(weights)
 
     def add_chunk(i: int, sums: _Sums) -> _Sums:
-        logits = contract("td,vd->tv", hidden[i], weights, dtype) / temperature
+        logits = head.logits(hidden[i], weights)
         target_logit = jnp.take_along_axis(logits, targets[i][:, None], axis=1, mode="clip")[:, 0]
         log_total = jax.nn.logsumexp(logits, axis=1)
         mean_logit = None
@@ -133,7 +144,7 @@ def _backward(head: _Head, saved: _Saved, cotangents: tuple) -> tuple:
 
     def add_chunk(i: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         d_hidden, d_weights = state
-        logits = contract("td,vd->tv", saved.hidden[i], saved.weights, dtype) / temperature
+        logits = head.logits(saved.hidden[i], saved.weights)
         probs = jnp.exp(logits - saved.log_total[i][:, None])
         is_target = jax.nn.one_hot(saved.targets[i], len(saved.weights))
         as_sampled = _renormalized(probs, is_target, head.truncation)
@@ -141,6 +152,8 @@ def _backward(head: _Head, saved: _Saved, cotangents: tuple) -> tuple:
         if head.entropy:
             entropy_slope = probs * (saved.mean_logit[i][:, None] - logits)
             d_logits += entropy_slope * (d_entropies[i][:, None] / temperature)
+        if head.cap:
+            d_logits *= 1 - jnp.square(logits * temperature / head.cap)
         d_hidden = d_hidden.at[i].set(contract("tv,vd->td", d_logits, saved.weights, dtype))
         d_weights += contract_rows(d_logits, saved.hidden[i], dtype)
         return d_hidden, d_weights

@@ -7,7 +7,7 @@ lies past a slot's last position may be another path's, and is hidden by the cau
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.description import Attention
 from agentrl_jax.models.layers.page_reading import Reader
 from agentrl_jax.parallel import sharding
 from agentrl_jax.parallel.hardware import Chip
@@ -16,8 +16,8 @@ NO_POSITION = -1
 LayerCache = tuple[jax.Array, ...]
 
 
-def empty_cache(config: ModelConfig, pages: int, dtype: str, chip: Chip) -> list[LayerCache]:
-    """Per layer, keys and values of shape [K, pages, page, E], for this device's heads.
+def empty_pages(spec: Attention, pages: int, dtype: str, chip: Chip) -> LayerCache:
+    """One layer's keys and values of shape [K, pages, page, E], for this device's heads.
 
     Without kernels they hold the bits of `dtype` as integers. To scatter into or gather from a
     bfloat16 array, XLA's CPU back end converts all of it to float32 and back.
@@ -25,32 +25,19 @@ def empty_cache(config: ModelConfig, pages: int, dtype: str, chip: Chip) -> list
     For a TPU's kernel a layer has one array, [1, pages, page, 2·K, E], in which each head's value
     follows its key. So one transfer brings a whole page.
     """
-    heads = config.num_key_value_heads // sharding.size(sharding.TENSOR)
-    head = chip.head_size(config.head_dim)
+    heads = spec.kv_heads // sharding.size(sharding.TENSOR)
+    head = chip.head_size(spec.head_size)
     kind = dtype if chip.kernels else f"uint{8 * jnp.dtype(dtype).itemsize}"
     shapes: list[tuple[int, ...]] = [(heads, pages, chip.page, head)] * 2
     if chip.kernels == "tpu":
         shapes = [(1, pages, chip.page, 2 * _tiled_heads(heads), head)]
-    layers = range(config.num_hidden_layers)
-    return [tuple(jnp.zeros(shape, kind) for shape in shapes) for _ in layers]
-
-
-def copy_pages(cache: list[LayerCache], sources: jax.Array, targets: jax.Array) -> list[LayerCache]:
-    """The cache with each page of `sources` copied to its target, unless that is past the pool."""
-
-    def copy(pool: jax.Array) -> jax.Array:
-        heads = jnp.arange(len(pool))[:, None]
-        # Fused with the write, the read would need a copy of the whole pool on a GPU.
-        pages = jax.lax.optimization_barrier(pool[heads, sources])
-        return pool.at[heads, targets].set(pages, mode="drop")
-
-    return jax.tree.map(copy, cache)
+    return tuple(jnp.zeros(shape, kind) for shape in shapes)
 
 
 def paged_attention(
     q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    k: jax.Array | None,
+    v: jax.Array | None,
     cache: LayerCache,
     window: int | None = None,
     *,
@@ -65,8 +52,7 @@ def paged_attention(
 
     Args:
       q: [S·C, K, G, E] scaled queries.
-      k: [S·C, K, E] keys.
-      v: [S·C, K, E] values.
+      k, v: [S·C, K, E] keys and values, or None if the cache has them already.
       cache: one layer's.
       window: if set, a token sees only so many, itself included.
       tables: [S, M] each slot's pages. M is a multiple of `page_reading.PAGES_PER_BLOCK`.
@@ -80,7 +66,29 @@ def paged_attention(
     _, kv_heads, _, head = q.shape
     tables = jnp.asarray(tables, jnp.int32)
     positions = jnp.asarray(positions)
-    q, k, v = (_padded(x, -1, chip.head_size(head)) for x in (q, k, v))
+    if k is not None and v is not None:
+        cache = _written(cache, k, v, tables, positions, dtype, chip)
+    q = _padded(q, -1, chip.head_size(head))
+    if chip.kernels == "tpu":
+        from agentrl_jax.models.layers.kernels import ragged  # Pallas is slow to import.
+
+        q = _padded(q, 1, _tiled_heads(kv_heads))
+        out = ragged.attend_to_pages(q, positions, cache[0][0], tables, window, chip=chip)
+    else:
+        out = _attend_by_head(q, positions, cache, tables, window, dtype, chip)
+    return out[:, :kv_heads, :, :head], cache
+
+
+def _written(
+    cache: LayerCache,
+    k: jax.Array,
+    v: jax.Array,
+    tables: jax.Array,
+    positions: jax.Array,
+    dtype: str,
+    chip: Chip,
+) -> LayerCache:
+    k, v = (_padded(x, -1, chip.head_size(x.shape[-1])) for x in (k, v))
     page_count = cache[0].shape[1]
     page = jnp.take_along_axis(tables, positions // chip.page, axis=1)
     page = jnp.where(positions == NO_POSITION, page_count, page)  # That write is dropped.
@@ -91,18 +99,12 @@ def paged_attention(
         places = (jnp.arange(len(pool)), page.reshape(-1, 1), offset.reshape(-1, 1))
         return pool.at[places].set(bits, mode="drop")
 
-    if chip.kernels == "tpu":
-        from agentrl_jax.models.layers.kernels import ragged  # Pallas is slow to import.
-
-        q, k, v = (_padded(x, 1, _tiled_heads(kv_heads)) for x in (q, k, v))
-        pairs = jnp.stack([k, v], axis=2).reshape(len(k), 1, -1, k.shape[-1])
-        cache = (write(cache[0], pairs),)
-        out = ragged.attend_to_pages(q, positions, cache[0][0], tables, window, chip=chip)
-    else:
+    if chip.kernels != "tpu":
         key_pool, value_pool = cache
-        cache = (write(key_pool, k), write(value_pool, v))
-        out = _attend_by_head(q, positions, cache, tables, window, dtype, chip)
-    return out[:, :kv_heads, :, :head], cache
+        return write(key_pool, k), write(value_pool, v)
+    k, v = (_padded(x, 1, _tiled_heads(x.shape[1])) for x in (k, v))
+    pairs = jnp.stack([k, v], axis=2).reshape(len(k), 1, -1, k.shape[-1])
+    return (write(cache[0], pairs),)
 
 
 def _attend_by_head(

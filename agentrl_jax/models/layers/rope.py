@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from agentrl_jax.base.errors import UsageError
 
 _ORIGINAL = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 
 
 class _Settings(NamedTuple):
@@ -22,6 +23,7 @@ class _Settings(NamedTuple):
 _SETTINGS_BY_KIND = {
     "default": _Settings(),
     "linear": _Settings(needed=("factor",)),
+    "proportional": _Settings(optional=("factor", _SHARE)),
     "llama3": _Settings(needed=("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
     "yarn": _Settings(
         needed=("factor", _ORIGINAL),
@@ -36,7 +38,8 @@ class Rope:
 
     Attributes:
       theta: the base of the frequencies.
-      kind: how they are stretched: "default" (not at all), "linear", "llama3" or "yarn".
+      kind: how they are stretched: "default" (not at all), "linear", "llama3" or "yarn". With
+        "proportional", only the fastest share of them turns at all.
       settings: those of its kind, as sorted pairs under Hugging Face's names.
     """
 
@@ -45,9 +48,18 @@ class Rope:
     settings: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def from_hf(cls, given: Mapping[str, Any] | None, theta: float, context: int) -> "Rope":
-        """Reads `rope_parameters` or `rope_scaling`. `theta` and `context` fill its gaps."""
-        settings = {name: value for name, value in (given or {}).items() if value is not None}
+    def from_hf(
+        cls, given: Mapping[str, Any] | None, theta: float, context: int, also: Sequence[str] = ()
+    ) -> "Rope":
+        """Reads `rope_parameters` or `rope_scaling`.
+
+        `theta` and `context` fill its gaps. It may `also` have these settings, whatever its kind.
+        """
+        settings: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in (given or {}).items()
+            if value is not None
+        }
         theta = settings.pop("rope_theta", theta)
         kind_by_older_name = settings.pop("type", "default")
         kind = settings.pop("rope_type", kind_by_older_name)
@@ -57,10 +69,10 @@ class Rope:
         needed, optional = _SETTINGS_BY_KIND[kind]
         if _ORIGINAL in needed:
             settings.setdefault(_ORIGINAL, context)
-        if settings.get("partial_rotary_factor") == 1:
-            del settings["partial_rotary_factor"]
+        if settings.get(_SHARE) == 1 and _SHARE not in also:
+            del settings[_SHARE]
         for name in sorted(settings):
-            if name not in needed and name not in optional:
+            if name not in (*needed, *optional, *also):
                 raise UsageError(f"The rope setting {name} is not supported with {kind!r}.")
         for name in needed:
             if name not in settings:
@@ -83,7 +95,7 @@ class Rope:
         return int(settings["factor"] * settings[_ORIGINAL])
 
     def angles(self, positions: jax.Array, size: int) -> jax.Array:
-        """From [L] positions to [2, L, 1, size/2] cosines and sines, for `rotate`."""
+        """From [L] positions to [2, L, 1, frequencies] cosines and sines, for `rotate`."""
         frequencies, amplitude = self.frequencies(size)
         radians = positions[:, None, None] * frequencies
         angles = amplitude * jnp.stack([jnp.cos(radians), jnp.sin(radians)])
@@ -91,13 +103,16 @@ class Rope:
         return jax.lax.optimization_barrier(angles)
 
     def frequencies(self, size: int) -> tuple[np.ndarray, float]:
-        """[size/2] radians per position, and the factor on the cosines and sines.
+        """Radians per position for heads of this size, and the factor on the cosines and sines.
 
         Each frequency f becomes w·f/factor + (1 − w)·f. For "linear", w = 1. For "llama3" and
         "yarn" (Peng et al., 2023), w goes from 0 for fast frequencies to 1 for slow ones.
         """
         settings = dict(self.settings)
         factor = settings.get("factor", 1)
+        turning = int(size * settings.get(_SHARE, 1))
+        if self.kind != "proportional":
+            size = turning
         plain = 1 / np.float32(self.theta) ** (np.arange(0, size, 2, dtype=np.float32) / size)
         amplitude = 1.0
         if self.kind == "llama3":
@@ -109,14 +124,19 @@ class Rope:
             ramp = np.ones(size // 2)
         share = np.clip(ramp, 0, 1)
         stretched = plain * (1 - share + share / factor)
+        stretched[turning // 2 :] = 0
         return stretched.astype(np.float32), amplitude
 
 
+NO_ROTATION = Rope(kind="proportional", settings=((_SHARE, 0),))
+
+
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    """Turns [L, heads, E] vectors by `Rope.angles`, pairing each head's two halves."""
-    first, second = jnp.split(x, 2, axis=-1)
+    """Turns [L, heads, E] vectors by `Rope.angles`. It pairs the halves of the part that turns."""
     cos, sin = angles
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    half = cos.shape[-1]
+    first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def _llama3_ramp(settings: Mapping[str, Any], frequencies: np.ndarray) -> np.ndarray:

@@ -1,12 +1,15 @@
 """The arithmetic that a step needs, and the rate that a device offers."""
 
 import functools
+import math
 import timeit
 
 import jax
 import jax.numpy as jnp
 
 from agentrl_jax.models.config import ModelConfig
+from agentrl_jax.models.decoder import param_shapes
+from agentrl_jax.models.description import Attention, Experts
 from agentrl_jax.models.layers.matmul import contract
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets, by JAX's name for the device.
@@ -32,13 +35,21 @@ def forward_flops(config: ModelConfig, *, tokens: int, sampled: int, attended: i
       sampled: those of them that need logits.
       attended: pairs of a token and one that it sees.
     """
-    query_size = config.num_attention_heads * config.head_dim
-    key_size = config.num_key_value_heads * config.head_dim
-    attention_weights = config.hidden_size * 2 * (query_size + key_size)
-    mlp_weights = config.hidden_size * 3 * config.intermediate_size
-    per_layer = tokens * (attention_weights + mlp_weights) + attended * 2 * query_size
+    shapes = param_shapes(config)
+    per_token = per_pair = 0
+    for layer, (stack, _) in zip(config.layers, config.rows, strict=True):
+        for name, weight in shapes[stack].items():
+            numbers = math.prod(weight.shape[1:]) if weight.ndim >= 3 else 0
+            if isinstance(layer.mlp, Experts) and name.startswith("experts"):
+                numbers = numbers // layer.mlp.count * layer.mlp.active
+            per_token += numbers
+        mixer = layer.mixer
+        if isinstance(mixer, Attention):
+            per_pair += 2 * mixer.heads * mixer.head_size
+        else:  # It reads its state twice, and writes it.
+            per_token += 3 * mixer.value_heads * mixer.key_size * mixer.value_size
     logits = sampled * config.hidden_size * config.vocab_size
-    multiplications = config.num_hidden_layers * per_layer + logits
+    multiplications = tokens * per_token + attended * per_pair + logits
     return 2 * multiplications  # Each comes with an addition.
 
 

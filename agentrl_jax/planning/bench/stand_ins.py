@@ -48,7 +48,7 @@ class StandIns(MeshReplicas):
     def _prefill(self, weights: Any, cache: Any, slots: programs.PrefillSlots) -> Any:
         self.counts["prefill_calls"] += 1
         self.counts["prefill_places"] += slots.tokens.size
-        return cache
+        return cache, None
 
     def _decode(
         self,

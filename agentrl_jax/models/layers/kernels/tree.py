@@ -51,8 +51,8 @@ def tree_attention(
     length = len(q)
     head = q.shape[-1]
     block = _BLOCK[str(chip.kernels)]
-    if chip.kernels == "gpu" and dtype == "float32":
-        block //= 2  # To fit shared memory.
+    if chip.kernels == "gpu":  # To fit shared memory.
+        block //= (2 if dtype == "float32" else 1) * (2 if head > 256 else 1)
     padded_length = length + -length % block
     padded_head = chip.head_size(head)
 
