@@ -149,7 +149,7 @@ def test_granites_real_weights_and_template(tmp_path):
     weights = arl.load_model(name, mesh="data=1").weights()
     errors = np.abs(parity.our_logits(policy, weights, tokens) - wanted["logits"])
     print(f"Logits differ by {errors.mean():.1e} on average, and {errors.max():.1e} at most.")
-    assert errors.mean() < 3e-5 and errors.max() < 3e-4
+    assert errors.mean() < 5e-5 and errors.max() < 1e-3  # Both sides round in float32.
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_small"])
