@@ -10,7 +10,7 @@ export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install docs check-accelerator plan benchmark test lint test-all
 .PHONY: test-slow test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
-.PHONY: test-faults test-howtos test-frameworks test-families
+.PHONY: test-faults test-howtos test-frameworks test-families test-systems
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 	$(call test_ids,1) > $(VENV)/test_ids && sleep 1 && $(call test_ids,2) | diff $(VENV)/test_ids -
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
-test-all: lint test test-slow test-docs test-parity test-families test-install test-faults test-howtos test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-frameworks test-methods test-report test-gpu-compile plan
+test-all: lint test test-slow test-docs test-parity test-families test-install test-faults test-howtos test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-frameworks test-methods test-systems test-report test-gpu-compile plan
 
 # One quick start, then the notebook and the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -78,6 +78,13 @@ test-frameworks: $(VENV)/.dev .venv-agents/.installed
 # Each preset's mechanism, presets on a mesh and across a resume, and the check of credit.
 test-methods: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 tests/heavy/test_methods.py tests/heavy/test_credit_check.py
+
+# Each check in experiments/systems, on three seeds, with its method's mechanism and without.
+test-systems: $(VENV)/.installed
+	rm -rf out/systems
+	for script in $$(grep -l '^    main(measure' experiments/systems/*.py); do \
+	  $(BIN)/python $$script || exit; \
+	done
 
 # Broken tools, worlds, rewards, servers and disks, stopped runs, and very large inputs.
 test-faults: $(VENV)/.dev

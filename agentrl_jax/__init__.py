@@ -26,29 +26,38 @@ if TYPE_CHECKING:
     from agentrl_jax.learner.minibatch import MiniBatch
     from agentrl_jax.learner.state import TrainState
     from agentrl_jax.methods.credit import give_credit
+    from agentrl_jax.methods.experts import Expert
     from agentrl_jax.methods.method import Method
+    from agentrl_jax.methods.predictors import Predictor
     from agentrl_jax.methods.presets import preset
     from agentrl_jax.methods.stages.stage import Stage
+    from agentrl_jax.methods.stores import TextStore
     from agentrl_jax.models.model import Model
     from agentrl_jax.rollout.batch import Batch
     from agentrl_jax.rollout.sampler import Sampler
+    from agentrl_jax.rollout.starts import Start
     from agentrl_jax.training.export import export
     from agentrl_jax.training.models import load_model
     from agentrl_jax.training.run import Run
+    from agentrl_jax.training.supervise import supervise
     from agentrl_jax.training.train import train
 
 __version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Environment",
+    "Expert",
     "Learner",
     "Method",
     "MiniBatch",
     "Model",
+    "Predictor",
     "Run",
     "Sampler",
     "Stage",
+    "Start",
     "Tasks",
+    "TextStore",
     "ToolError",
     "TrainState",
     "evaluate",
@@ -58,20 +67,25 @@ __all__ = [
     "load_tasks",
     "make_env",
     "preset",
+    "supervise",
     "train",
 ]
 
 _MODULE_OF = {
     "Batch": "rollout.batch",
     "Environment": "envs.environment",
+    "Expert": "methods.experts",
     "Learner": "learner.learner",
     "Method": "methods.method",
     "MiniBatch": "learner.minibatch",
     "Model": "models.model",
+    "Predictor": "methods.predictors",
     "Run": "training.run",
     "Sampler": "rollout.sampler",
     "Stage": "methods.stages.stage",
+    "Start": "rollout.starts",
     "Tasks": "envs.tasks",
+    "TextStore": "methods.stores",
     "ToolError": "base.errors",
     "TrainState": "learner.state",
     "evaluate": "evaluation.evaluator",
@@ -81,6 +95,7 @@ _MODULE_OF = {
     "load_tasks": "envs.tasks",
     "make_env": "envs.factory",
     "preset": "methods.presets",
+    "supervise": "training.supervise",
     "train": "training.train",
 }
 _PUBLIC_MODULES = ("client", "envs", "estimators", "testing")

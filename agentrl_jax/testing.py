@@ -1,10 +1,15 @@
-"""Checks for your own environment, estimator or loss. Each raises an `AssertionError`."""
+"""Checks for your own environment, estimator or loss. Each raises an `AssertionError`.
+
+There is also a tiny model, to try a method on.
+"""
 
 import dataclasses
 import functools
 import inspect
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import chex
@@ -16,7 +21,9 @@ from agentrl_jax import estimators
 from agentrl_jax.agents.demonstrations import begin, play
 from agentrl_jax.agents.path_state import PathState
 from agentrl_jax.agents.rules import Limits, Rules
+from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.base.paths import expanded
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import Episode
@@ -25,7 +32,7 @@ from agentrl_jax.methods.credit import CreditRule
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.tree.turns import NO_PICK
 
-__all__ = ["check_branching", "check_credit", "check_environment", "check_loss"]
+__all__ = ["check_branching", "check_credit", "check_environment", "check_loss", "tiny_model"]
 
 _TREES, _NODES = 6, 12
 _BATCH = "trees"
@@ -173,6 +180,27 @@ def check_loss(loss: Callable[..., estimators.LossOutput]) -> None:
 
     _, rising = run(old, old, jnp.ones_like(old), ids, weights)
     assert (rising[mask] < 0).all(), "A positive advantage must raise the log-probability."
+
+
+def tiny_model(folder: str | os.PathLike, words: Sequence[str], *, seed: int = 0) -> None:
+    """Writes an untrained model of two layers, on which a method can be tried in seconds.
+
+    Its prompt is the messages' bare text, and its context has 256 tokens.
+
+    Args:
+      folder: a new one, which `load_model` then reads.
+      words: each becomes one token, as do the words of the environment `lookup` and the tags for
+        thinking, results and answers. Other text is read by its ASCII characters.
+      seed: for its weights.
+    """
+    from agentrl_jax.training.tiny_policy import write_tiny_policy
+
+    folder = expanded(path_text(folder, "folder"))
+    if folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"`folder={folder}` is not empty.")
+    if isinstance(words, str) or not all(isinstance(x, str) and x.split() == [x] for x in words):
+        raise UsageError("`words` must be a list of words without spaces.")
+    write_tiny_policy(Path(folder), seed, context=256, words=["?", *words])
 
 
 def _demonstration(env: Environment, task: Task) -> Iterable[Move]:

@@ -22,17 +22,22 @@ RECEIVED = (Rollout, Tree, Context, MicroBatch)
 MEMBERS = {
     "Agent": "ask",
     "Batch": "trees with_rollouts with_trees with_metrics with_column",
+    "Context": "states prompt_states",
     "Episode": "texts",
+    "Expert": "ask_all",
     "Learner": "init pack score update logprobs gradient apply",
     "MicroBatch": "with_column",
     "MiniBatch": "with_column",
     "Model": "weights",
+    "Predictor": "init predict fit",
+    "Rollout": "start_at with_prompt_of",
     "Run": "restore save log",
     "Sampler": "grow",
     "Stage": "name init apply around_growing around_updates observe check frozen_models",
     "Tasks": "batch at all",
+    "TextStore": "init add entries nearest with_entries",
     "TrainState": "policy",
-    "Tree": "leaves paths",
+    "Tree": "leaves paths contexts turns sampled_counts span at_sampled",
     "World": "reset step",
 }
 # Users get these from a function, or subclass them, so their constructors are not shown.

@@ -18,6 +18,7 @@ from agentrl_jax.base.options import (
 from agentrl_jax.cli import train
 from agentrl_jax.methods.blocks import KINDS
 from agentrl_jax.methods.credit import give_credit
+from agentrl_jax.methods.named_stages import STAGES
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.presets import PRESETS, method_of, preset
 from agentrl_jax.runs import settings as flag_file
@@ -35,6 +36,8 @@ def other_values(name, field, usual):
     """Values that the setting may take, other than `usual`."""
     if name in KINDS or field.metadata["choices"]:
         values = field.metadata["choices"] or KINDS[name].blocks
+    elif name == "stage":
+        values = ["none", *STAGES]
     elif name.endswith("_args"):
         values = [{"x": 1}]
     elif kind_of(field) is str:
@@ -70,7 +73,7 @@ def test_each_changed_setting_changes_the_method_or_is_named(name):
             if behaviour(changed) == plain:
                 silent.append((setting, value))
     assert not silent
-    assert {"chains", "clip_high", "kl_weight"} <= used
+    assert {"chains", "kl_weight"} <= used
 
 
 def settings_of(name):

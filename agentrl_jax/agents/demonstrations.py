@@ -57,7 +57,7 @@ def play(rules: Rules, state: PathState, moves: Iterable[Move]) -> Scripted:
     """Plays moves as if a policy had sampled them. Jobs run on this thread; nothing is scored."""
     spans = []
     for move in moves:
-        tokens = _tokens_of(rules, move, state.lead)
+        tokens = rules.dialogue.tokens_of(move, state.lead)
         if state.episode.end == End.FINISHED:
             break
         if state.episode.end or len(tokens) > rules.budget(state):
@@ -82,15 +82,6 @@ def _run_jobs(rules: Rules, transition: Transition) -> Transition:
                 outcomes.append(Outcome(job.function()))
         transition = rules.resume(transition.state, outcomes)
     return transition
-
-
-def _tokens_of(rules: Rules, move: Move, lead: str) -> list[int]:
-    reply = rules.dialogue.write(move, lead)
-    tokens = rules.dialogue.chat.encode(reply)
-    ends_with_stop_string = move.tool and rules.dialogue.protocol.stop_strings
-    if not ends_with_stop_string:
-        tokens.append(rules.chat.end_of(reply))
-    return tokens
 
 
 def _given_span(transition: Transition) -> Span:

@@ -131,6 +131,21 @@ class Dialogue:
             text += ANSWER_FORMATS[self.format].write(str(move.answer))
         return thinking.after_lead(lead, text)
 
+    def tokens_of(self, reply: Move | str, lead: str) -> list[int]:
+        """A whole turn as the policy would sample it, up to its stop string or an end token."""
+        stops = self.protocol.stop_strings
+        if isinstance(reply, Move):
+            text = self.write(reply, lead)
+            has_stopped = bool(reply.tool and stops)
+        elif isinstance(reply, str):
+            ends = [reply.index(stop) + len(stop) for stop in stops if stop in reply]
+            text = thinking.after_lead(lead, reply[: min(ends, default=None)])
+            has_stopped = bool(ends)
+        else:
+            raise TypeError(f"a reply must be text or a Move, not {reply!r:.60}")
+        tokens = self.chat.encode(text)
+        return tokens if has_stopped else [*tokens, self.chat.end_of(text)]
+
     def _guide(self) -> str:
         aim = "Act until the task is done." if self.worlds else "Answer the question."
         answering = ANSWER_FORMATS[self.format].guide if self.format else ""

@@ -29,6 +29,7 @@ class Mixed(Program):
     def __init__(self, env: Mix, parts: Mapping[str, Any], limits: Limits):
         self.env = env
         self.limits = limits
+        self.chat = next(iter(parts.values())).chat
         self.parts = parts
         programs = list(parts.values())
         speakers: dict[str, tuple] = {}

@@ -177,7 +177,10 @@ class Program(abc.ABC):
       tokenizer: finds the stop strings, and shows trees as text.
       policies: by role, the name of the policy that it trains, unless that is the main one.
       frozen_models: by role, a model that it samples with, or that model's name.
+      chat: the model's, if the program writes its prompts with it.
     """
+
+    chat: Any = None
 
     def __init__(
         self,
@@ -226,6 +229,14 @@ class Program(abc.ABC):
     def cut(self, state: Any) -> Transition:
         """Ends a path whose next turn the method does not need."""
         return Transition(state, Finish(End.CUT, UNSCORED))
+
+    def tokens_of(self, state: Any, reply: Any) -> list[int]:
+        """A `Start`'s text, move or expert as the segment that `state` waits for. It is a job."""
+        raise NotImplementedError("This program takes only token ids.")
+
+    def fail(self, state: Any, error: str) -> Transition:
+        """Ends a path without a score, in place of the segment that `state` waits for."""
+        return Transition(state, Finish(End.TOOL_FAILURE, error=error))
 
     def retry(self, state: Any) -> Transition | None:
         """Opens another attempt after a finished one, if the program has any and there is room."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from agentrl_jax.agents import calls
 from agentrl_jax.agents.dialogue import Dialogue, opening
@@ -39,6 +40,7 @@ from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.text.chat import Chat, Message
 from agentrl_jax.tools.executor import Job, Outcome
+from agentrl_jax.tools.waiting import resolve
 
 LIMIT_NOTICE = "No tool calls are left. Give your final answer now."
 _SCORER = "The scorer"
@@ -92,6 +94,15 @@ class Rules(Program):
 
     def cut(self, state: PathState) -> Transition:
         state = state.with_episode(end=End.CUT)
+        return Transition(state, self._request(state))
+
+    def tokens_of(self, state: PathState, reply: Any) -> list[int]:
+        if callable(reply):
+            reply = resolve(reply(list(detached(state.episode).messages)))
+        return self.dialogue.tokens_of(reply, state.lead)
+
+    def fail(self, state: PathState, error: str) -> Transition:
+        state = dataclasses.replace(state.with_episode(end=End.TOOL_FAILURE), failure=error)
         return Transition(state, self._request(state))
 
     def retry(self, state: PathState) -> Transition | None:

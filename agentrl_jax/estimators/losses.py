@@ -70,16 +70,16 @@ def turn_loss(
     Returns:
       The weighted sum of l, with two statistics.
     """
-    tokens = _trained_tokens(logprobs, old_logprobs, advantages, turn_ids, weights)
+    tokens = trained_tokens(logprobs, old_logprobs, advantages, turn_ids, weights)
     frozen = jax.lax.stop_gradient(tokens.log_ratio)
-    turn_mean = jax.vmap(_turn_means)(frozen, jnp.asarray(turn_ids))
+    turn_mean = jax.vmap(turn_means)(frozen, jnp.asarray(turn_ids))
     # This has the value of the turn's mean, and the gradient of the token's own log-ratio.
     exponent = turn_mean + (tokens.log_ratio - frozen)
     ratio = jnp.exp(jnp.where(exponent > _MAX_LOG_RATIO, _MAX_LOG_RATIO, exponent))
     losses, is_clipped = _clipped_surrogate(
         ratio, tokens.advantages, clip_scale * clip_low, clip_scale * clip_high
     )
-    return _summed(losses, is_clipped, tokens)
+    return summed(losses, is_clipped, tokens)
 
 
 def ppo_loss(
@@ -118,7 +118,7 @@ def ppo_loss(
     Returns:
       The weighted sum of l, with two statistics.
     """
-    tokens = _trained_tokens(logprobs, old_logprobs, advantages, turn_ids, weights)
+    tokens = trained_tokens(logprobs, old_logprobs, advantages, turn_ids, weights)
     ratio = jnp.exp(jnp.minimum(tokens.log_ratio, _MAX_EXPONENT))
     losses, is_clipped = _clipped_surrogate(
         ratio, tokens.advantages, clip_scale * clip_low, clip_scale * clip_high
@@ -128,7 +128,7 @@ def ppo_loss(
         losses *= jnp.where(is_clipped & (ratio > 1), one_with_gradient, 1)
     cap = -tokens.advantages * dual_clip
     losses = jnp.where((tokens.advantages < 0) & (losses > cap), cap, losses)
-    return _summed(losses, is_clipped, tokens)
+    return summed(losses, is_clipped, tokens)
 
 
 def sequence_loss(
@@ -197,7 +197,7 @@ def kl_penalty(logprobs: jax.Array, reference_logprobs: jax.Array, weights: jax.
     return jnp.sum(weights * jnp.minimum(jnp.expm1(gap) - gap, _MAX_KL))
 
 
-def _trained_tokens(
+def trained_tokens(
     logprobs: jax.Array,
     old_logprobs: jax.Array,
     advantages: jax.Array,
@@ -220,7 +220,7 @@ def _trained_tokens(
     )
 
 
-def _turn_means(values: jax.Array, turn_ids: jax.Array) -> jax.Array:
+def turn_means(values: jax.Array, turn_ids: jax.Array) -> jax.Array:
     """[W] for each token of one row, the mean of `values` over its turn."""
     totals = jax.ops.segment_sum(values, turn_ids, len(turn_ids))
     lengths = jax.ops.segment_sum(jnp.ones_like(values), turn_ids, len(turn_ids))
@@ -240,7 +240,7 @@ def _clipped_surrogate(
     return jnp.where(is_clipped, clipped, plain), is_clipped
 
 
-def _summed(losses: jax.Array, is_clipped: jax.Array, tokens: _Tokens) -> LossOutput:
+def summed(losses: jax.Array, is_clipped: jax.Array, tokens: _Tokens) -> LossOutput:
     count = jnp.maximum(tokens.is_trained.sum(), 1)
     return LossOutput(
         loss=jnp.sum(tokens.weights * losses),

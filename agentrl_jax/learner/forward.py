@@ -31,11 +31,15 @@ class Forward:
 
 
 class Outputs(NamedTuple):
-    """[M] for each entry: its log-probability, and maybe the entropy and value before it."""
+    """[M] for each entry: its log-probability, and maybe the entropy and value before it.
+
+    `states` are the [M, D] last hidden states before it, if they were asked for.
+    """
 
     logprobs: Any
     entropy: Any
     values: Any
+    states: Any = None
 
 
 def run_model(forward: Forward, weights: Params, packed: Packed, **settings: Any) -> Outputs:
@@ -52,6 +56,7 @@ def run_and_count(
     temperature: float,
     truncation: Truncation = NO_TRUNCATION,
     entropy: bool = False,
+    states: bool = False,
 ) -> tuple[Outputs, Usage | None]:
     """Runs the model on `packed`, with its head only at the sampled tokens. Padding gets 0."""
     packed = jax.tree.map(jnp.asarray, packed)
@@ -87,7 +92,8 @@ def run_and_count(
         values = (before_targets * head[:-1]).sum(axis=1) + head[-1]
     place = jnp.cumsum(sampled)[packed.source] - 1
     by_target = Outputs(logprobs, entropies, values)
-    return jax.tree.map(lambda x: jnp.where(packed.is_entry, x[place], 0), by_target), usage
+    outputs = jax.tree.map(lambda x: jnp.where(packed.is_entry, x[place], 0), by_target)
+    return outputs._replace(states=before_targets[place] if states else None), usage
 
 
 def tree_pass(packed: Packed, dtype: str, chip: Chip | None) -> Pass:

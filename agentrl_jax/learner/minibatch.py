@@ -120,8 +120,7 @@ def make_minibatch(
         chunks=chunks,
     )
 
-    all_turns = sum(size.turns.sum() for size in sizes)
-    per_token = _token_columns(rollouts, origins, objective, all_turns) if rollouts else {}
+    per_token = _token_columns(rollouts, origins, objective, sizes) if rollouts else {}
     leaves = [origin.leaf for origin in origins]
     per_row = {"weight": packing.gather([row_weights[i] for i in needed], leaves)}
     if ADVANTAGE in objective.columns and not objective.turns_once:
@@ -159,7 +158,7 @@ def _check_credit(batch: Batch, objective: Objective) -> None:
 
     if lacks(ADVANTAGE):
         raise UsageError(f"`batch` has no column {ADVANTAGE!r}. Pass it through give_credit first.")
-    if lacks("value_target"):
+    if lacks("value_target") and not all("value_target" in x.per_token for x in batch):
         report_unread("`credit` gives no value_target, so the critic cannot be trained.")
 
 
@@ -205,7 +204,7 @@ def _token_columns(
     rollouts: Sequence[Rollout],
     origins: Sequence[packing.Origins],
     objective: Objective,
-    all_turns: int,
+    sizes: Sequence[_RowSizes],
 ) -> dict[str, list[np.ndarray]]:
     """The batch's columns that the objective reads, each cut into the micro-batches."""
     tokens = [origin.token for origin in origins]
@@ -223,7 +222,12 @@ def _token_columns(
         if levels:
             columns[name] = [sum(parts[1:], parts[0]) for parts in zip(*levels, strict=True)]
     if "value_weight" in objective.columns:
-        weights = [_turn_starts(x.tree) / max(all_turns, 1) for x in rollouts]
+        if "value_target" in rollouts[0].per_token:
+            all_tokens = sum(size.tokens.sum() for size in sizes)
+            weights = [x.tree.sampled / max(all_tokens, 1) for x in rollouts]
+        else:
+            all_turns = sum(size.turns.sum() for size in sizes)
+            weights = [_turn_starts(x.tree) / max(all_turns, 1) for x in rollouts]
         columns["value_weight"] = packing.gather(weights, tokens)
         if "value_target" not in columns:
             zeros = [np.zeros_like(part) for part in columns["value_weight"]]

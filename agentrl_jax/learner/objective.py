@@ -119,7 +119,7 @@ class EntropyBonus:
 
 @dataclasses.dataclass(frozen=True)
 class CriticError:
-    """`weight` times the mean squared error of the value head, before each turn.
+    """`weight` times the mean squared error of the value head, before each turn or each token.
 
     Attributes:
       learning_rate: if set, `train` gives it to the value head.

@@ -12,7 +12,7 @@ from agentrl_jax.models.model import Model
 from agentrl_jax.parallel import hosts, sharding
 from agentrl_jax.parallel.replicas import EACH
 from agentrl_jax.rollout.batch import Batch
-from agentrl_jax.tree.packing import Packed, pack
+from agentrl_jax.tree.packing import Packed, Packing, pack
 from agentrl_jax.tree.tree import Tree
 
 
@@ -33,10 +33,11 @@ class Scorer:
         self.forward = Forward(model.config, model.dtype, self.lengths.kept, model.replicas.chip)
 
     def packed(
-        self, weights: Params, packed: Packed, temperature: float, *, entropy: bool = False
+        self, weights: Params, packed: Packed, temperature: float, **wanted: bool
     ) -> Outputs:
-        """The outputs for one micro-batch, which stay on the devices."""
-        body = Bound(run_model, self.forward, temperature=temperature, entropy=entropy)
+        """The outputs for one micro-batch, which stay on the devices. `run_model` has `wanted`."""
+        wanted = {name: True for name, is_wanted in wanted.items() if is_wanted}
+        body = Bound(run_model, self.forward, temperature=temperature, **wanted)
         program = self._replicas.compile(body, (sharding.specs(weights), EACH), EACH)
         return program(weights, packed)
 
@@ -44,13 +45,7 @@ class Scorer:
         self, weights: Params, trees: Sequence[Tree], temperature: float, output: str = "logprobs"
     ) -> list[np.ndarray]:
         """Per tree, [T] a field of `Outputs` at each sampled token, and 0 elsewhere."""
-        packing = pack(
-            trees,
-            budget=self.lengths.budget,
-            longest=self.lengths.longest,
-            replicas=self._replicas.count,
-            chunks=self.forward.config.is_recurrent,
-        )
+        packing = self._pack(trees)
         results = [
             self.packed(weights, packed, temperature, entropy=output == "entropy")
             for packed in packing.sequences
@@ -68,3 +63,23 @@ class Scorer:
         """The batch with that field of `Outputs` as a column per token."""
         values = self.trees(weights, batch.trees, batch.temperature, output)
         return batch.with_column("per_token", name, values)
+
+    def states(self, weights: Params, trees: Sequence[Tree]) -> list[np.ndarray]:
+        """Per tree, [sampled tokens, D] the last hidden state before each of those."""
+        is_sampled = np.concatenate([np.zeros(0, bool), *(tree.sampled for tree in trees)])
+        row_of_token = np.cumsum(is_sampled) - 1
+        rows = np.zeros((is_sampled.sum(), self.forward.config.hidden_size), np.float32)
+        packing = self._pack(trees)
+        for packed, origins in zip(packing.sequences, packing.origins, strict=True):
+            fetched = hosts.fetch(self.packed(weights, packed, 1.0, states=True).states)
+            rows[row_of_token[origins.token[packed.is_entry]]] = fetched[packed.is_entry]
+        return np.split(rows, np.cumsum([tree.sampled.sum() for tree in trees], dtype=int))[:-1]
+
+    def _pack(self, trees: Sequence[Tree]) -> Packing:
+        return pack(
+            trees,
+            budget=self.lengths.budget,
+            longest=self.lengths.longest,
+            replicas=self._replicas.count,
+            chunks=self.forward.config.is_recurrent,
+        )

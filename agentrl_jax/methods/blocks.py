@@ -4,7 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from agentrl_jax import estimators
-from agentrl_jax.estimators import expansion, signal_credit, turn_credit
+from agentrl_jax.estimators import (
+    expansion,
+    outcome_credit,
+    signal_credit,
+    turn_credit,
+    weighted_losses,
+)
 
 
 class Block(NamedTuple):
@@ -68,12 +74,20 @@ CREDITS = {
     ),
     "belief": Block(signal_credit.belief_credit, _same("gamma", "step_weight", "band"), ("hint",)),
     "critic": Block(signal_credit.critic_credit, _same("gamma", "lam"), ("critic",)),
+    "leave_one_out": Block(outcome_credit.leave_one_out_credit),
+    "over_mean": Block(outcome_credit.over_mean_credit),
+    "chunk": Block(outcome_credit.chunk_credit, _same("gamma", "step_weight")),
+    "imitation": Block(outcome_credit.imitation_credit),
     "none": Block(turn_credit.no_credit, signals=("teacher",)),
 }
 LOSSES = {
     "turn": Block(estimators.turn_loss, _same("clip_low", "clip_high")),
     "ppo": Block(estimators.ppo_loss, _same("clip_low", "clip_high", "dual_clip", "keep_gradient")),
     "sequence": Block(estimators.sequence_loss, _same("clip_low", "clip_high")),
+    "plain": Block(weighted_losses.plain_loss),
+    "cispo": Block(weighted_losses.cispo_loss, _same("clip_high")),
+    "chunk": Block(weighted_losses.chunk_loss),
+    "future": Block(weighted_losses.future_loss, _same("clip_low", "clip_high", "dual_clip")),
 }
 
 

@@ -14,8 +14,10 @@ from agentrl_jax.methods.blocks import CREDITS, KINDS, LOSSES
 from agentrl_jax.methods.conflicts import refuse_conflicts
 from agentrl_jax.methods.credit import CreditRule
 from agentrl_jax.methods.method import Method
+from agentrl_jax.methods.named_stages import named_stage
 from agentrl_jax.methods.options import MethodOptions
 from agentrl_jax.methods.stages import filters, replay, schedules, shaping, signals
+from agentrl_jax.methods.stages.named import NamedStage
 from agentrl_jax.methods.stages.stage import Stage
 from agentrl_jax.methods.user_functions import UserFunction
 from agentrl_jax.rollout.growth import Growth
@@ -23,13 +25,17 @@ from agentrl_jax.rollout.growth import Growth
 
 def compose(options: MethodOptions, sampler_defaults: Mapping[str, Any]) -> Method:
     """The method that the settings describe. `sampler_defaults` become `Growth.defaults`."""
+    named = named_stage(options)
     stages = _stages(options)
-    method = Method(
-        growth=dataclasses.replace(_growth(options), defaults=dict(sampler_defaults)),
-        stages=stages,
-        credit=_credit(options),
-        objective=_objective(options, stages),
-    )
+    if isinstance(named, NamedStage) and named.comes_first:
+        stages = (named, *stages)
+    elif named:
+        stages = (*stages, named)
+    growth = dataclasses.replace(_growth(options), defaults=dict(sampler_defaults))
+    objective = _objective(options, stages)
+    if isinstance(named, NamedStage):
+        growth, objective = named.adapt_growth(growth), named.adapt_objective(objective)
+    method = Method(growth=growth, stages=stages, credit=_credit(options), objective=objective)
     refuse_conflicts(options, method)
     return method
 
@@ -124,7 +130,7 @@ def _objective(options: MethodOptions, stages: tuple[Stage, ...]) -> Objective:
         terms=tuple(parts),
         aggregation=options.aggregation,
         needs_advantage=is_only_our_surrogate and not options.entropy_scaling,
-        whole_rows=options.loss not in ("turn", "ppo"),
+        whole_rows=options.loss not in ("turn", "ppo", "plain", "cispo", "chunk"),
         turns_once=options.turns_once,
         entropy_scaling=options.entropy_scaling,
         left_to_train=tuple(f"the stage {stage.name}" for stage in stages),

@@ -9,6 +9,7 @@ from agentrl_jax.base.options import Options, option
 from agentrl_jax.estimators.credit import ADVANTAGE_MODES, VALUE_MODES
 from agentrl_jax.estimators.rows import AGGREGATIONS
 from agentrl_jax.methods.blocks import BRANCHINGS, CREDITS, GAINS, LOSSES
+from agentrl_jax.methods.named_stages import STAGES
 
 SIGNALS = (*GAINS, "observation", "hint", "critic", "teacher")
 
@@ -86,7 +87,7 @@ class CreditOptions(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossOptions(Options):
-    loss: str = _block("turn", "Whether there is one ratio per turn, token or row.", LOSSES)
+    loss: str = _block("turn", "The policy loss.", LOSSES)
     loss_args: str | None = _arguments("loss")
     clip_low: float = option(0.003, "The ratio is clipped below 1 minus this.", low=0, high=1)
     clip_high: float = option(0.004, "The ratio is clipped above 1 plus this.", low=0)
@@ -149,6 +150,12 @@ class EditOptions(Options):
         1.0, "Keep this share of the trees: those whose rewards vary most.", low=0, high=1
     )
     replay: int = option(0, "Successes to keep per task, to put into a tree that failed.", low=0)
+    stage: str = option(
+        "none",
+        f"One more stage. One of none, {', '.join(STAGES)}, or package.module:Class.",
+        objects=True,
+    )
+    stage_args: str | None = option(None, "A JSON object of that stage's arguments.", objects=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

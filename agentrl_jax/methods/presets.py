@@ -32,6 +32,7 @@ _SETTINGS_OF = {
     "branching": ("branching_args", "split_budget"),
     "credit": ("credit_args", "gamma", "lam", "step_weight", "invalid_cost"),
     "loss": ("loss_args", "keep_gradient"),
+    "stage": ("stage_args",),
 }
 _HOLD_OBJECTS = ("method", *_SETTINGS_OF, *(f"{block}_args" for block in _SETTINGS_OF))
 

@@ -64,4 +64,30 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"credit": "batch", "loss": "turn", "last_turn_first": True, "kl_weight": 0.002},
     "opd": _OPD,
     "tcod": _OPD | {"steps_per_turn": 6},
+    "rloo": _EIGHT | {"credit": "leave_one_out", "aggregation": "seq-mean-token-sum"},
+    "dr_grpo": _EIGHT | {"divide_by_std": False, "aggregation": "seq-mean-token-sum-norm"},
+    "cispo": _CHAINS | {"loss": "cispo", "clip_high": 3.0},
+    "maxrl": _PPO | {"credit": "over_mean"},
+    "appo": _EIGHT | {"credit": "tree", "loss": "future", "stage": "token_forks", "branches": 8},
+    "t2po": _GIGPO | {"stage": "revise_turns"},
+    "ipa": _CHAINS | {"chains": 8, "credit": "chunk", "loss": "chunk", "stage": "expert_starts"},
+    "turn_opd": _OPD | {"aggregation": "seq-mean-token-mean", "stage": "turn_budget"},
+    "dgpo": _OPD | {"stage": "guided_critic"},
+    "dagger": _CHAINS
+    | {"chains": 1, "credit": "imitation", "loss": "plain", "stage": "expert_labels"},
+    "trace": {"chains": 8, "rounds": 0, "stage": "allocate"},
+}
+
+# The methods that need a loop or a task of their own. Each is experiments/systems/NAME.py.
+RECIPES = {
+    "actguide": "Shows a failed task the fewest reference actions, and trains without them.",
+    "archer": "Trains on stored transitions, by a critic with Q and V heads.",
+    "dynamic_planning": "Lets each turn choose whether to plan, and charges for plans.",
+    "eapo_efficient": "Mixes in chains without tools, and charges for needless calls.",
+    "eapo_expert": "Lets the policy consult an expert, who answers less and less often.",
+    "inspo": "Evolves a pool of instructions beside the policy.",
+    "iterresearch": "Rebuilds each turn's context from a report, and discounts long episodes.",
+    "slea_rl": "Shows each turn the stored experience that fits its observation.",
+    "slim": "Audits a store of skills, retires useless ones and asks for missing ones.",
+    "toolverse": "Generates requests from a graph of tools, and credits each by itself.",
 }

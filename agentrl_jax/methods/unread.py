@@ -14,7 +14,8 @@ _ALWAYS_READ = {
     *("chains", "rounds", "leaves", "leaves_per_chain", "credit", "signal", "loss", "clip_beta"),
     *("aggregation", "turns_once", "kl_weight", "entropy_weight", "entropy_scaling"),
     *("length_buffer", "shaping", "refills", "keep_fraction", "replay", "turn_caps"),
-    *("steps_per_turn", "corridor_penalty", "last_turn_first", "correction"),
+    *("steps_per_turn", "corridor_penalty", "last_turn_first", "correction", "stage"),
+    "stage_args",
 }
 
 
@@ -43,7 +44,8 @@ def settings_of_block(options: MethodOptions, kind: str) -> set[str]:
 
 def _settings_of_stage(stage: Any) -> set[str]:
     """A built-in stage is a dataclass whose fields are named after the settings that it reads."""
-    return {field.name for field in dataclasses.fields(stage)}
+    is_ours = type(stage).__module__.startswith("agentrl_jax.")
+    return {field.name for field in dataclasses.fields(stage)} if is_ours else set()
 
 
 def _without_effect(options: MethodOptions) -> set[str]:

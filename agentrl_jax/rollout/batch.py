@@ -17,6 +17,7 @@ from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
 from agentrl_jax.models.layers.truncation import NO_TRUNCATION, Truncation
 from agentrl_jax.rollout.call_rewards import CALL_REWARD, HAS_CALL_REWARD
+from agentrl_jax.rollout.starts import Start, start_at
 from agentrl_jax.runs.drawing import printable, tree_html
 from agentrl_jax.tree.tree import Decode, Tree
 from agentrl_jax.tree.turns import ROOT
@@ -68,6 +69,24 @@ class Rollout:
         number = self.roles.index(role)
         turns = [node for node in self.tree.paths if node != ROOT]
         return [node for node in turns if self.tree.data["role"][node] == number]
+
+    def start_at(self, node: int, tokens: int = 0) -> Start:
+        """The `Start` of a path that repeats this tree's up to `node`, and samples that turn anew.
+
+        Args:
+          node: a turn on whose path the policy has sampled every reply.
+          tokens: how many of the turn's own sampled tokens are kept, for a fork inside it.
+        """
+        return start_at(self.tree, node, tokens)
+
+    def with_prompt_of(self, other: "Rollout") -> "Rollout":
+        """These paths as if they had followed the task and the prompt of `other`.
+
+        `tree.logprobs` stay those of sampling, and columns per token are dropped.
+        """
+        nodes = self.tree.nodes() | {ROOT: other.tree.nodes()[ROOT]}
+        tree = Tree.build(nodes, len(self.tree.parent))
+        return dataclasses.replace(self, task=other.task, tree=tree, per_token={})
 
     def call_rewards(self) -> dict[int, float]:
         """By node, the rewards that were given to single calls."""

@@ -1,7 +1,8 @@
 """The engine, which grows trees on one host's devices."""
 
 import collections
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from agentrl_jax.rollout.policies import Weights, as_policies
 from agentrl_jax.rollout.runner import Runner
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.rollout.scheduler import Machinery, Scheduler
+from agentrl_jax.rollout.starts import Start
 from agentrl_jax.rollout.stopping import StopAutomaton
 
 
@@ -30,6 +32,7 @@ class _Submission(NamedTuple):
     tasks: Mapping[int, Task]
     key: np.ndarray
     recipe: Recipe
+    starts: Sequence[Sequence[Start]]
 
 
 class Engine:
@@ -111,7 +114,12 @@ class Engine:
         self._version = version
 
     def submit(
-        self, tasks: Mapping[int, Task], key: np.ndarray, mode: Mode, cut_after: int | None = None
+        self,
+        tasks: Mapping[int, Task],
+        key: np.ndarray,
+        mode: Mode,
+        cut_after: int | None = None,
+        starts: Sequence[Sequence[Start]] = (),
     ) -> None:
         """Queues tasks for the loaded weights.
 
@@ -120,10 +128,11 @@ class Engine:
           key: a raw JAX key.
           mode: in which the program plays them.
           cut_after: if set, a path is cut after so many turns.
+          starts: if given, by a task's number, how each path of its tree begins.
         """
         assert self._version is not None, "Load weights first."
         recipe = self.recipe(mode, self._version, cut_after)
-        self._submissions.append(_Submission(tasks, key, recipe))
+        self._submissions.append(_Submission(tasks, key, recipe, starts))
 
     @jax.profiler.annotate_function
     def collect(self, on_tree: Callable[[], None] = lambda: None) -> Grown:
@@ -131,11 +140,12 @@ class Engine:
 
         The rollout of a task that the program left out has no episodes.
         """
-        tasks, key, recipe = self._submissions.popleft()
+        tasks, key, recipe, starts = self._submissions.popleft()
         assert recipe.version == self._version, "Collect before loading other weights."
         with Forest(self.options) as forest:
             for number, task in tasks.items():
-                forest.plant(number, task, recipe)
+                own = dataclasses.replace(recipe, starts=starts[number]) if starts else recipe
+                forest.plant(number, task, own)
             return self.grow(forest, Harvest(frozenset(tasks)), key, on_tree)
 
     def grow(

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -22,10 +23,12 @@ from agentrl_jax.base.errors import Halt
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.rollout import segments
 from agentrl_jax.rollout.batch import Failure, Rollout
 from agentrl_jax.rollout.call_rewards import CallRewards
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.routes import with_routes
+from agentrl_jax.rollout.starts import Start
 from agentrl_jax.rollout.stopping import StopAutomaton
 from agentrl_jax.rollout.turn import Drawn, Equals, Turn
 from agentrl_jax.text.stops import STOPPED
@@ -33,7 +36,7 @@ from agentrl_jax.tools.executor import Job, Memo, Outcome
 from agentrl_jax.tree.tree import Node, Tree, fork_point, turns_of
 from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, NO_PICK, ROOT, Turns
 
-_HEAD = 20  # The positions of a turn that `Turns.head_entropy` covers.
+_EXPERT = "The expert"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Recipe:
       frozen_roles: those that sample with weights of their own, and are not trained.
       version: of the policy's weights when the trees are planted.
       cut_after: if set, a path is cut after so many turns.
+      starts: if there are any, the tree has one path for each, and does not branch.
     """
 
     program: Program
@@ -57,6 +61,7 @@ class Recipe:
     frozen_roles: Collection[str]
     version: int
     cut_after: int | None
+    starts: Sequence[Start] = ()
 
 
 class Draw(NamedTuple):
@@ -104,7 +109,7 @@ class GrowingTree:
     ):
         self.number = number
         self.planted = recipe.version
-        self.rounds_left = recipe.growth.rounds
+        self.rounds_left = 0 if recipe.starts else recipe.growth.rounds
         self.events: list[Event] = []
         self.has_started = False
         self._version = recipe.version
@@ -129,7 +134,7 @@ class GrowingTree:
     def wanted_slots(self) -> int:
         """How many of its turns have tokens to sample, or will as soon as it has a prompt."""
         if ROOT in self.open:
-            return self._recipe.growth.chains
+            return len(self._recipe.starts) or self._recipe.growth.chains
         return len([turn for turn in self.open.values() if turn.budget])
 
     def start(self) -> None:
@@ -146,19 +151,14 @@ class GrowingTree:
     def add_drawn(self, turn: Turn, drawn: Drawn) -> bool:
         """Appends sampled tokens. If they end a segment, resumes the program and returns True."""
         self.events.append(Draw(turn.id, drawn))
-        if turn.is_trained:
-            _add_head_entropy(turn.node, drawn.top_entropies)
-            turn.node.add_sampled(drawn.tokens, drawn.logprobs)
-        else:
-            turn.node.add_given(drawn.tokens)
-        turn.budget -= len(drawn.tokens)
-        turn.stop_state = drawn.stop_state
-        stopped = drawn.stop_state == STOPPED
-        if turn.budget and not stopped:
+        segments.add_drawn(turn, drawn)
+        if revising := self._recipe.growth.revising:
+            assert self._program.chat
+            event = segments.revise(turn, revising, self._recipe.stops, self._program.chat)
+            self._counts.update([event] if event else [])
+        if not segments.has_ended(turn):
             return False
-        self._equals.align(turn)
-        segment = Sampled(turn.node.tokens[turn.segment_start :], stopped)
-        self._follow(turn, self._program.resume(turn.state, segment))
+        self._end_segment(turn)
         return True
 
     def hand_over(self, version: int) -> None:
@@ -177,7 +177,16 @@ class GrowingTree:
 
     def add_outcomes(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
         """Resumes the program with the outcomes of the jobs that were submitted for `turn`."""
-        self._follow(turn, self._program.resume(turn.state, outcomes))
+        if not turn.awaits_reply:
+            self._follow(turn, self._program.resume(turn.state, outcomes))
+            return
+        assert turn.request
+        turn.awaits_reply = False
+        if error := outcomes[0].error:
+            self._follow(turn, self._program.fail(turn.state, f"{_EXPERT} failed: {error}"))
+        else:
+            turn.budget = turn.request.budget
+            self._give(turn, outcomes[0].value)
 
     def branch(self, picks: Sequence[int]) -> None:
         """Starts a round: each pick gets a sibling or a retry, and the root a new chain."""
@@ -223,7 +232,7 @@ class GrowingTree:
         turn.budget = 0
         if transition.notes:
             turn.node.data.update(transition.notes.data)
-            turn.node.annotations = dict(transition.notes.annotations)
+            turn.node.annotations.update(transition.notes.annotations)
             turn.next_state = transition.notes.next_state
         if transition.opens_turn and self._is_cut_after(turn):
             transition = self._program.cut(transition.state)
@@ -246,7 +255,9 @@ class GrowingTree:
         del self.open[turn.id]
         turn.sequel = sequel
         if turn.id == ROOT:
-            for _ in range(self._recipe.growth.chains):
+            chains: Sequence[Start | None] = [None] * self._recipe.growth.chains
+            for start in self._recipe.starts or chains:
+                turn.start = start  # A child takes its parent's.
                 self._fork(turn, turn)
         else:
             path = {name: turn.node.data[name] for name in ("path", "round", "origin")}
@@ -266,7 +277,7 @@ class GrowingTree:
         """Starts a new path with a child of `parent`."""
         assert parent.sequel
         growth = self._recipe.growth
-        round_number = growth.rounds - self.rounds_left
+        round_number = 0 if self._recipe.starts else growth.rounds - self.rounds_left
         origin = picked.node.data.get("origin", self._paths)
         path = {"path": self._paths, "round": round_number, "origin": origin}
         self._paths += 1
@@ -287,6 +298,7 @@ class GrowingTree:
             parent=parent,
             level=level,
             state=parent.sequel.state,
+            start=parent.start,
         )
         request = parent.sequel.request
         if isinstance(request, Sample):
@@ -341,11 +353,29 @@ class GrowingTree:
                 f"The program asked for {request.budget} tokens after {length}, "
                 f"and its context has {self._program.context}."
             )
-        turn.budget = request.budget
-        turn.segment_start = len(turn.node.tokens)
-        turn.stop_state = self._recipe.stops.first_state(request.stops)
-        turn.stop_strings = request.stop_strings
-        self._requests.append(turn)
+        segments.begin(turn, request, self._recipe.stops)
+        reply = segments.take_from_start(turn, self._program.chat)
+        if reply is None or isinstance(reply, list | tuple):
+            self._give(turn, reply or ())
+            return
+        turn.awaits_reply = True
+        turn.budget = 0
+        write = functools.partial(self._program.tokens_of, turn.state, reply)
+        self._submit((self, turn), [Job(_EXPERT, write)], self._memo)
+
+    def _give(self, turn: Turn, tokens: Sequence[int]) -> None:
+        """Begins the segment with these tokens. The policy samples whatever they leave of it."""
+        if turn.start:
+            segments.add_given(turn, tokens, self._recipe.stops, trained=turn.start.trained)
+        if segments.has_ended(turn):
+            self._end_segment(turn)
+        else:
+            self._requests.append(turn)
+
+    def _end_segment(self, turn: Turn) -> None:
+        self._equals.align(turn)
+        segment = Sampled(turn.node.tokens[turn.segment_start :], turn.stop_state == STOPPED)
+        self._follow(turn, self._program.resume(turn.state, segment))
 
     def _finish(self, turn: Turn, finish: Finish) -> None:
         del self.open[turn.id]
@@ -381,11 +411,3 @@ class GrowingTree:
 
     def _weights_of(self, role: str) -> str | None:
         return role if role in self._recipe.frozen_roles else self._program.policies.get(role)
-
-
-def _add_head_entropy(node: Node, top_entropies: Sequence[float]) -> None:
-    if not top_entropies:
-        return
-    positions_left = max(_HEAD - node.sampled.count(True), 0)
-    so_far = node.data.get("head_entropy", 0)
-    node.data["head_entropy"] = so_far + sum(top_entropies[:positions_left])

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from agentrl_jax import estimators
+from agentrl_jax.rollout.revising import Revising
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Growth:
       branches_per_turn, rounds_per_turn: are added for each turn that a path may have.
       defaults: the method's own `max_turns`, `temperature` and `rebuild_context`, if it has any.
         A sampler uses them unless it is given others.
+      revising: the rules by which sampled tokens are taken back, if any. They need `head_entropy`.
     """
 
     chains: int = 1
@@ -36,6 +38,7 @@ class Growth:
     branches_per_turn: int = 0
     rounds_per_turn: int = 0
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    revising: Revising | None = None
 
     @property
     def paths(self) -> int:

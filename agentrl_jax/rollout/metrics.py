@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from agentrl_jax.agents.program import EVENTS
 from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.reward import Score
@@ -27,8 +29,9 @@ def rollout_metrics(
     wrong = [failure.wrong_score for rollout in rollouts for failure in rollout.failures.values()]
     failed_ends = [rollout.episodes[leaf].end for rollout in rollouts for leaf in rollout.failures]
     scored_rollouts = [rollout for rollout in rollouts if rollout.scores]
-    surprise = -sum(float(rollout.tree.logprobs.sum()) for rollout in rollouts)
-    sampled_in_trees = sum(int(rollout.tree.sampled.sum()) for rollout in rollouts)
+    logprobs = [rollout.tree.logprobs[rollout.tree.sampled] for rollout in rollouts]
+    surprise = -sum(float(np.nansum(own)) for own in logprobs)  # Given tokens have none.
+    sampled_in_trees = sum(int(np.isfinite(own).sum()) for own in logprobs)
     drawn_tokens = counts["sampled_tokens"] + counts["frozen_tokens"]
     return {
         **mean_scores([*scores, *as_wrong(wrong, scores)]),

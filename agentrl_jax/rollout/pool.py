@@ -120,6 +120,11 @@ class Pool:
             still_read = {seen for other in tree.open.values() for seen in other.seen}
             self._release(tree, [seen for seen in turn.lineage() if seen not in still_read])
 
+    def forget(self, tree: GrowingTree, turn: Turn) -> None:
+        """For a turn whose tokens have changed. They will be prefilled again."""
+        self._release(tree, [turn])
+        turn.routes = ()
+
     def _merge(self, tree: GrowingTree, turn: Turn, original: Turn) -> None:
         if turn.cached > original.cached:
             self.share(tree, turn, original, turn.cached)

@@ -202,7 +202,7 @@ class Runner:
         paths = programs.Paths(
             slot=_column([i for i, _ in members], capacity, programs.NO_SLOT),
             tree=_column([slots[i].tree.number for i, _ in members], capacity),
-            turn=_column([turn.id for _, turn in members], capacity),
+            turn=_column([turn.stream for _, turn in members], capacity),
         )
         return arrays, paths
 

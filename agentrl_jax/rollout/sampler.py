@@ -10,6 +10,7 @@ from typing import Any
 from agentrl_jax.agents.limits import Limits
 from agentrl_jax.agents.playing import EnvProgram
 from agentrl_jax.agents.program import Mode, Program
+from agentrl_jax.agents.rules import Rules
 from agentrl_jax.base.arguments import whole_number
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import build, names_of, refuse_unknown
@@ -26,6 +27,7 @@ from agentrl_jax.rollout.metrics import rollout_metrics
 from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.policies import Weights
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.rollout.starts import Start, as_starts
 from agentrl_jax.rollout.together import grow_together
 
 _log = logging.getLogger(__name__)
@@ -126,6 +128,7 @@ class Sampler:
         version: int = 0,
         max_turns: int | None = None,
         cut_after: int | None = None,
+        starts: Sequence[Sequence[Start]] | None = None,
     ) -> Batch:
         """Grows and scores the trees. With several hosts, all call it and all get the whole batch.
 
@@ -136,6 +139,8 @@ class Sampler:
           version: recorded in each turn, such as the number of steps trained so far.
           max_turns: for this batch, a lower limit on the turns that may call tools.
           cut_after: if set, a path is cut, and not scored, after so many turns.
+          starts: for each task, a list of `Start`s. Its tree then has one path for each of them,
+            and does not branch. A list may be as long as the growth's own trees have paths.
 
         Returns:
           The trees in the order of their tasks, without the paths in which a tool, a world or
@@ -146,13 +151,29 @@ class Sampler:
         key = arguments.as_raw_key(key)
         version = whole_number(version, "version", low=0)
         mode, cut_after = self._checked_limits(max_turns, cut_after)
+        starts = () if starts is None else self._checked_starts(starts, len(tasks))
         if len(tasks) > self._reserved_trees:
             self.reserve(len(tasks), self._other_bytes)
         weights = self.model.replicas.share(weights)
         grown, counts = grow_together(
-            self.engine, weights, tasks, key, mode, version=version, cut_after=cut_after
+            self.engine,
+            weights,
+            tasks,
+            key,
+            mode,
+            version=version,
+            cut_after=cut_after,
+            starts=starts,
         )
         return self._as_batch(grown, counts)
+
+    def _checked_starts(self, starts: Any, tasks: int) -> list[list[Start]]:
+        starts = as_starts(starts, tasks, self.growth.paths, self.model.config.vocab_size)
+        replies = [reply for of_tree in starts for start in of_tree for reply in start.replies]
+        are_tokens = all(isinstance(reply, list | tuple | None) for reply in replies)
+        if not are_tokens and not isinstance(self.program, Rules):
+            raise UsageError("In an agent, a program or a mix, a Start's replies are token ids.")
+        return starts
 
     def _checked_limits(
         self, max_turns: int | None = None, cut_after: int | None = None

@@ -56,7 +56,10 @@ class Station:
         _add_routes(slot, slot.start + counts[0], routes)
         self.pool.advance(slot, counts, steps)
         for turn, drawn in zip((slot.turn, *slot.followers), by_path, strict=True):
+            rewinds = turn.rewinds
             has_ended_segment = tree.add_drawn(turn, drawn)
+            if turn.rewinds > rewinds:
+                self.pool.forget(tree, turn)
             if has_ended_segment:
                 self.follow(tree, turn)
             else:

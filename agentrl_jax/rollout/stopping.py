@@ -59,6 +59,16 @@ class StopAutomaton:
             top_entropies=drawn.top_entropies[:count],
         )
 
+    def as_drawn(self, turn: "Turn", tokens: Sequence[int]) -> "Drawn":
+        """What a decode call would have returned for the turn, had it met these tokens."""
+        from agentrl_jax.rollout.turn import Drawn
+
+        state, count = turn.stop_state, 0
+        while count < len(tokens) and state != STOPPED:
+            state = int(self.table[state, tokens[count]])
+            count += 1
+        return self.trimmed(turn, Drawn(list(tokens[:count]), [], state, []))
+
     def _holds_any(self, strings: Sequence[str], tokens: Sequence[int]) -> bool:
         assert self._tokenizer
         text = self._tokenizer.decode(tokens, special=True)

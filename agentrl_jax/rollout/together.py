@@ -15,6 +15,7 @@ from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.engine import Engine
 from agentrl_jax.rollout.forest import Grown
 from agentrl_jax.rollout.policies import Weights
+from agentrl_jax.rollout.starts import Start
 
 Result = TypeVar("Result")
 
@@ -28,6 +29,7 @@ def grow_together(
     *,
     version: int = 0,
     cut_after: int | None = None,
+    starts: Sequence[Sequence[Start]] = (),
     on_tree: Callable[[], None] = lambda: None,
 ) -> tuple[list[Rollout], collections.Counter[str]]:
     """Each host grows its share of the tasks at its own pace, and all return the trees of all.
@@ -40,7 +42,7 @@ def grow_together(
 
     def grow_own_share() -> Grown:
         share = {number: tasks[number] for number in hosts.own_share(len(tasks))}
-        engine.submit(share, key, mode, cut_after)
+        engine.submit(share, key, mode, cut_after, starts)
         return engine.collect(on_tree)
 
     rollouts, counts = merged(on_all_hosts(engine, weights, version, grow_own_share))

@@ -1,12 +1,16 @@
 """A turn while its tree grows, and the memory that finds its equals."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from agentrl_jax.agents.program import Transition
+from agentrl_jax.agents.program import Sample, Transition
 from agentrl_jax.rollout.routes import Span
+from agentrl_jax.rollout.starts import Start
 from agentrl_jax.tree.tree import Node
+
+_MOST_IDS = 2**24
 
 
 class Drawn(NamedTuple):
@@ -46,6 +50,11 @@ class Turn:
       sequel: the transition with which each of its children opens, once it can have any.
       next_state: `Turns.state` of its children.
       is_last: its path is cut after it.
+      start: what is left of its path's, if that has one.
+      request: that of its current segment.
+      awaits_reply: a job is writing that segment.
+      entropies: the top entropy at each token that the segment has sampled, if that is measured.
+      rewinds, resamples: how often some of its tokens were taken back, and how often all.
       budget: tokens that it may still sample in this segment. 0 while it waits, and once closed.
       segment_start: where in its tokens the segment began.
       stop_state: in the stop automaton.
@@ -70,6 +79,12 @@ class Turn:
     sequel: Transition | None = None
     next_state: int = 0
     is_last: bool = False
+    start: Start | None = None
+    request: Sample | None = None
+    awaits_reply: bool = False
+    entropies: list[float] = dataclasses.field(default_factory=list)
+    rewinds: int = 0
+    resamples: int = 0
     budget: int = 0
     segment_start: int = 0
     stop_state: int = 0
@@ -79,6 +94,11 @@ class Turn:
     cached: int = 0
     place: int | None = None
     routes: tuple[Span, ...] = ()
+
+    @property
+    def stream(self) -> int:
+        """Of its random numbers, which must be new after a rewind."""
+        return self.id + self.rewinds * _MOST_IDS
 
     @property
     def inputs(self) -> list[int]:
@@ -144,7 +164,8 @@ class Equals:
         """
         node = turn.node
         own = list(node.logprobs), node.data.get("head_entropy", 0.0)
-        key = turn.text(), tuple(node.sampled), node.version, turn.handovers
+        unscored = tuple(map(math.isnan, node.logprobs)) if turn.start else ()
+        key = turn.text(), tuple(node.sampled), unscored, node.version, turn.handovers
         logprobs, head_entropy = self._measures.setdefault(key, own)
         node.logprobs = list(logprobs)
         node.data["head_entropy"] = head_entropy

@@ -230,6 +230,13 @@ def _read_optimizer(folder: Any, like: Any, record: Mapping[str, Any], policy: s
     return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in named])
 
 
+def stage_states(run: RunFolder, step: int) -> dict[str, Any]:
+    """By name, the states of the stages that have one. A checkpoint of format 1 lists none."""
+    with reading(run, step) as record:
+        folder = run.checkpoints / str(step)
+        return {name: _read_stage(folder, name) for name in record.get("stages", ())}
+
+
 def _read_stage(folder: Any, name: str) -> Any:
     return json.loads((folder / f"stage_{name}/metadata").read_bytes())["state"]
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import logging
 import os
 import tempfile
@@ -18,6 +19,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.paths import expanded
 from agentrl_jax.envs.roles import POLICY
+from agentrl_jax.methods.stores import text_stores
 from agentrl_jax.models import huggingface, peft, tensors
 from agentrl_jax.parallel import hardware
 from agentrl_jax.runs.card import base_model_of, model_card
@@ -26,12 +28,15 @@ from agentrl_jax.runs.settings import IN_PYTHON
 from agentrl_jax.text import tool_template
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.native import knows_tools
+from agentrl_jax.training.checkpoints import stage_states
 from agentrl_jax.training.models import CheckpointOptions, describe, dtype_name
 from agentrl_jax.training.policy import Policy, open_policy, saved_policies
 from agentrl_jax.training.saved_weights import SavedWeights
 
 _log = logging.getLogger(__name__)
 _CARD = "README.md"
+_STORES = "stores.json"
+_STORES_FORMAT = 1
 _CONFIGURATIONS = ("config.json", peft.CONFIG)
 _OF_A_NEW_DISK = "lost+found"
 
@@ -138,15 +143,25 @@ def _staged(output: Path) -> Iterator[Path]:
 
 def _write_all_but_weights(policy: Policy, folder: Path, options: ExportOptions) -> None:
     describe(policy, folder, options.dtype)
-    for name in (agent_file.AGENT_FILE, _CARD):
+    for name in (agent_file.AGENT_FILE, _CARD, _STORES):
         if (policy.folder / name).exists():
             (folder / name).write_bytes((policy.folder / name).read_bytes())
+    if policy.saved:
+        _write_stores(policy.saved, folder)
     if agent_file.is_for_an_endpoint(agent_file.read(folder)) and not knows_tools(policy.chat):
         tool_template.add_to(folder)
     if policy.saved or not (folder / _CARD).exists():
         source = (policy.saved.run, policy.saved.step) if policy.saved else None
         base = policy.saved.config.lora_base if policy.saved else None
         (folder / _CARD).write_text(model_card(source, adapter=options.adapter, base=base), "utf-8")
+
+
+def _write_stores(saved: SavedWeights, folder: Path) -> None:
+    states = stage_states(saved.run, saved.step)
+    stores = dict(found for name, state in states.items() for found in text_stores(state, name))
+    if stores:
+        content = {"format_version": _STORES_FORMAT, "stores": stores}
+        (folder / _STORES).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _write_merged(policy: Policy, folder: Path, options: ExportOptions) -> None:

@@ -23,14 +23,14 @@ from agentrl_jax.training.setup import GROUPS, PORTABLE, PORTABLE_ENVS
 _log = logging.getLogger(__name__)
 _OF_THE_TRAINING_DATA = {"train_data", "limit"}
 _REACHING_OUT = (
-    *("mcp", "agent_command", "roles"),
+    *("mcp", "agent_command", "roles", "stage_args"),
     *("judge_url", "judge_cache", "retriever_url", "unsafe_code", "wandb"),
 )
 _AGENTS = {"agent", "agent_command"}
 # A colon in one of these names code.
 CODE_SETTINGS = (
     *("env", "tools", "reward", "agent"),
-    *("method", "branching", "credit", "loss", "similarity", "optimizer"),
+    *("method", "branching", "credit", "loss", "stage", "similarity", "optimizer"),
 )
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from agentrl_jax.base.errors import Halt
+from agentrl_jax.base.errors import Halt, UsageError
+from agentrl_jax.base.options import warn_of_setting
 from agentrl_jax.base.progress import activity
 from agentrl_jax.data.stream import draw
 from agentrl_jax.data.tasks import Task
@@ -63,7 +64,7 @@ class Reinforce:
             return all(stage.accepts(task, states[stage.name], context) for stage in stages)
 
         waves = _Waves(self, state.policies, progress, accepts)
-        context = self._context(step, state, waves.rollouts)
+        context = self._context(step, state, waves)
 
         grow: Grow = waves.grow
         update: Update = functools.partial(self._update, step)
@@ -103,7 +104,7 @@ class Reinforce:
             records.append(record)
         return state, optimizer_args | update_metrics.combined(parts, records)
 
-    def _context(self, step: int, state: TrainState, grown: Sequence[Rollout]) -> Context:
+    def _context(self, step: int, state: TrainState, waves: "_Waves") -> Context:
         return Context(
             step=step,
             rng=np.random.default_rng([self.seed, step]),
@@ -112,7 +113,9 @@ class Reinforce:
             rules=self.sampler.program,  # type: ignore[arg-type]
             frozen=self.frozen,
             store=self.store,
-            grown=grown,
+            grown=waves.rollouts,
+            draw=waves.draw,
+            grow=waves.grow,
         )
 
     def _stage_states(self, progress: Progress) -> dict[str, Any]:
@@ -146,9 +149,16 @@ class _Waves:
         self.rollouts: list[Rollout] = []
         self._counts = collections.Counter[str]()
 
-    def grow(self, tasks: Sequence[Task] | None = None, **limits: int) -> Batch:
+    def draw(self) -> list[Task]:
+        if self._trainer.options.max_staleness:
+            warn_of_setting("`max_staleness` carries over no tree whose task a stage has drawn.")
+        return list(self._draw(self._trainer.options.prompts_per_step).values())
+
+    def grow(self, tasks: Sequence[Task] | None = None, **limits: Any) -> Batch:
         if tasks is not None:
             return self._wave(tasks, limits)
+        if "starts" in limits:
+            raise UsageError("`starts` needs the tasks that they are for. See context.draw().")
         size = self._trainer.options.prompts_per_step
         if isinstance(self._trainer.sampler, CarryingSampler):
             batch = self._carrying_wave(self._trainer.sampler, size, limits)
@@ -169,7 +179,7 @@ class _Waves:
             metrics["restarted_trees"] = self._counts["restarted_trees"]
         return metrics
 
-    def _wave(self, tasks: Sequence[Task], limits: Mapping[str, int]) -> Batch:
+    def _wave(self, tasks: Sequence[Task], limits: Mapping[str, Any]) -> Batch:
         sampler = self._trainer.sampler
         batch = sampler.grow(self._weights, tasks, self._key(), version=self._version, **limits)
         return self._counted(batch)

@@ -12,7 +12,8 @@ from typing import Any
 from agentrl_jax.agents.demonstrations import Span, demonstrate
 from agentrl_jax.agents.limits import Limits
 from agentrl_jax.base.errors import UsageError, reading
-from agentrl_jax.base.options import build
+from agentrl_jax.base.options import build, keeping_warnings, setting_warnings
+from agentrl_jax.base.progress import shown_by_default
 from agentrl_jax.data.conversations import NoConversation
 from agentrl_jax.data.order import shuffled
 from agentrl_jax.data.stream import draw
@@ -55,13 +56,27 @@ def supervise(
     steps: int | None,
     **options: Any,
 ) -> dict[str, Any]:
-    """`agentrl sft`, with the arguments of `train`.
+    """Trains a model on examples, as `agentrl sft` does, and to the same weights.
 
-    The examples are the data's conversations, or else the environment's demonstrations.
+        supervise("Qwen/Qwen3-4B", None, "conversations.jsonl", run_dir="out/warm", steps=200)
+
+    Args:
+      model, run_dir, steps: as for `train`.
+      env: an `Environment` or its name. None is enough for conversations.
+      tasks: a file of conversations. Or tasks as for `train`, for which `env` scripts its
+        demonstrations. None, if it also generates them.
+      **options: any flag of `agentrl sft`, but for those that choose devices and hosts.
+
+    Returns:
+      The metrics of the last step, with its "step" and the "run_dir".
     """
     named = {"run_dir": run_dir, "steps": steps}
     given = options | {name: value for name, value in named.items() if value is not None}
-    launch = Launch(SFT, model, env, tasks, given)
+    with shown_by_default(), keeping_warnings(setting_warnings()):
+        return _supervise(Launch(SFT, model, env, tasks, given))
+
+
+def _supervise(launch: Launch) -> dict[str, Any]:
     batch_size = build(SftOptions, launch.values).prompts_per_step
     limits = build(Limits, launch.values)
     has_env = bool(build(EnvOptions, launch.values).name)

@@ -4,6 +4,8 @@ import io
 import json
 import math
 import random
+import string
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -23,10 +25,15 @@ _TEMPLATE = (
 )
 
 
-def write_tiny_policy(folder: Path, seed: int, context: int = 160) -> None:
-    """Writes a Hugging Face folder with a decoder of two layers, 64 wide."""
+def write_tiny_policy(
+    folder: Path, seed: int, context: int = 160, words: Sequence[str] = ()
+) -> None:
+    """Writes a Hugging Face folder with a decoder of two layers, 64 wide.
+
+    With `words`, each of those is a token too, and so is every printable character of ASCII.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    tokens = _write_tokenizer(folder)
+    tokens = _write_tokenizer(folder, words)
     config = ModelConfig(
         vocab_size=math.ceil(tokens / 8) * 8,  # So that the mesh's tensor axis can split it.
         hidden_size=64,
@@ -46,7 +53,7 @@ def write_tiny_policy(folder: Path, seed: int, context: int = 160) -> None:
     tensors.write(folder, naming.named(params, config), "float32")
 
 
-def _write_tokenizer(folder: Path) -> int:
+def _write_tokenizer(folder: Path, words: Sequence[str]) -> int:
     """Trains it, and returns the number of its tokens."""
     import sentencepiece
 
@@ -54,12 +61,15 @@ def _write_tokenizer(folder: Path) -> int:
     whole_tokens = [*WORDS, *POOLS, "\\boxed{"]
     for tag in _TAGS:
         whole_tokens += [f"<{tag}>", f"</{tag}>"]
+    characters = string.digits + string.ascii_letters + string.punctuation if words else ""
+    more = [word for word in dict.fromkeys([*words, *characters]) if word not in whole_tokens]
+    whole_tokens += more
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(_transcript(f"tokenizer/{i}") for i in range(200)),
         model_writer=model,
         model_type="bpe",
-        vocab_size=128,
+        vocab_size=128 + len(more),
         hard_vocab_limit=False,
         user_defined_symbols=[*whole_tokens, "\n"],
         normalization_rule_name="identity",

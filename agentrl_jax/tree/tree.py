@@ -125,6 +125,7 @@ class Tree:
 
     @property
     def sampled_counts(self) -> np.ndarray:
+        """[N] how many tokens each node has sampled."""
         return self.data["tokens"]
 
     def nodes(self) -> dict[int, Node]:
@@ -155,6 +156,7 @@ class Tree:
         return sorted(leaves, key=lambda leaf: (len(self.paths[leaf]), self.paths[leaf]))
 
     def span(self, node: int) -> slice:
+        """Where a node's tokens lie in the buffer, and in any column per token."""
         return slice(self.start[node], self.start[node] + self.length[node])
 
     def at_sampled(self, node: int, values: np.ndarray) -> np.ndarray:
@@ -268,6 +270,7 @@ def turns_of(nodes: Mapping[int, Node], slots: int) -> Turns:
             entropy[i] = -sum(node.logprobs) / data["tokens"][i]
         elif i != ROOT:
             entropy[i] = entropy[node.parent]
+    entropy = np.nan_to_num(entropy)  # Of turns that no sampler has scored.
     data |= {"parent": parent, "entropy": entropy, "reward": reward}
     return Turns(**data, annotations=annotations)
 

@@ -1,4 +1,4 @@
-"""Trains each preset on `lookup`, from the quick start's warm start, and prints a table.
+"""Trains presets on `lookup`, from the quick start's warm start, and prints a table.
 
     python experiments/presets/study.py [PRESET ...]
 
@@ -79,5 +79,5 @@ if __name__ == "__main__":
     if not (START / "export").exists():
         agentrl("quickstart")
     print("| Preset | Before | After | Step, s | Sampled tokens |\n|---|---|---|---|---|")
-    for preset in sys.argv[1:] or PRESETS:
+    for preset in sys.argv[1:] or list(PRESETS)[: list(PRESETS).index("rloo")]:  # See ../systems.
         print(row(preset), flush=True)

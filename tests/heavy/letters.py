@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import tokenizers
 
-from agentrl_jax.envs import Environment, Task
+from agentrl_jax.envs import Environment, Move, Task
 from tests import toys
 
 ABSTENTION = "i dont know"
@@ -61,11 +61,16 @@ def annotate(task, episode):
     return {"score": float("y" in episode.texts("assistant")[-1])}
 
 
+def expert(messages):
+    return "b" if messages[-1]["role"] == "tool" else "<search>y</search>"
+
+
 ENV = Environment(
     tools=[search],
     answer_format="plain",
     system_prompt="",
     generate=generate,
+    demonstrate=lambda task, rng: [Move("search", {"query": "x"}), Move(answer="b")],
     annotate=annotate,
     hint=lambda task: "b",
     feedback=lambda task, episode: "No.",

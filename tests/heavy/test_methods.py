@@ -24,6 +24,14 @@ SMALL |= {"max_grad_norm": 1e-9, "learning_rate": 0.3, "weight_decay": 0}
 CRITIC = {"critic_learning_rate": 3, "steps": 2}, {"critic_learning_rate": 0}
 TURNS = {}, {"step_weight": 0}
 TAUGHT = {"teacher": "teacher"}
+NO_STAGE = {"stage": "none"}
+
+
+def labels(fade_steps):
+    arguments = {"expert": "tests.heavy.letters:expert", "fade_steps": fade_steps}
+    return {"stage_args": json.dumps(arguments)}
+
+
 # For each: what changes, the flags that let it show at this size, and those that switch it off. If
 # the trees change, the first is a rule that they follow with it, and break without it.
 MECHANISMS = {
@@ -66,6 +74,17 @@ MECHANISMS = {
     "seeupo": ("gradient", {}, {"last_turn_first": False}),
     "opd": ("gradient", TAUGHT, {"teacher": "other teacher"}),
     "tcod": (shapes.stops_after_one_turn, TAUGHT, {"steps_per_turn": 0}),
+    "rloo": ("gradient", {}, {"credit": "grpo"}),
+    "dr_grpo": ("gradient", {}, {"divide_by_std": True}),
+    "cispo": ("gradient", {"clip_high": 0.2}, {"loss": "ppo"}),
+    "maxrl": ("gradient", {}, {"credit": "grpo"}),
+    "appo": ("gradient", {"branches": 4}, NO_STAGE),
+    "t2po": ("gradient", {}, NO_STAGE),
+    "ipa": ("gradient", {}, NO_STAGE),
+    "turn_opd": ("gradient", TAUGHT | {"stage_args": '{"even_until": 1}'}, {"stage_args": "{}"}),
+    "dgpo": ("gradient", TAUGHT | {"stage_args": '{"guidance": 1}'}, {"stage_args": "{}"}),
+    "dagger": ("gradient", labels(1) | {"steps": 2}, labels(10**9)),
+    "trace": ("gradient", {"steps": 2}, {"stage_args": '{"predictor_rate": 0}'}),
 }
 
 
@@ -133,6 +152,8 @@ def test_the_mechanism_changes_the_step(name, run):
             | {"entropy_weight": 0.1, "entropy_scaling": True},
         ),
         ("opd", TAUGHT),
+        ("dgpo", TAUGHT),
+        ("ipa", {}),
     ],
 )
 def test_a_sharded_mesh_takes_the_same_step(name, flags, run):
@@ -147,6 +168,8 @@ def test_a_sharded_mesh_takes_the_same_step(name, flags, run):
     [
         ({"method": "steppo", "critic_learning_rate": 3}, "value_loss"),
         ({"method": "epo", "replay": 2, "chains": 2, "corridor_high": 1}, "replayed_paths"),
+        ({"method": "trace"}, "predictor_loss"),
+        ({"method": "ipa"}, "policy_turns"),
         (  # Its greedy score falls on the hard set, and it learns too slowly to win every tree.
             {"method": "bapo", "eval_every": 1, "limit": 2, "abstention_patience": 1, "chains": 2}
             | {"model": "answerer", "learning_rate": 0.01},

@@ -6,11 +6,14 @@ For a tree of N slots, it puts what belongs to node i in slot N + i or 2·N + i.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from agentrl_jax.agents.rules import Rules
 from agentrl_jax.envs.environment import Move
+from agentrl_jax.learner.scoring import Scorer
+from agentrl_jax.models.decoder import Params
 from agentrl_jax.tree.tree import Node, Tree
 from agentrl_jax.tree.turns import NO_PARENT, ROOT
 
@@ -44,6 +47,30 @@ def with_blinded_turns(tree: Tree, rules: Rules) -> Tree:
 
 def with_prompt(tree: Tree, prompt: Sequence[int]) -> Tree:
     return Tree.build(tree.nodes() | {ROOT: _node(NO_PARENT, given=prompt)}, len(tree.parent))
+
+
+def states_after_nodes(scorer: Scorer, weights: Params, trees: Sequence[Tree]) -> list[np.ndarray]:
+    """Per tree, [N, D] the last hidden state after each node with children, and 0 elsewhere."""
+    probes, inner = [], []
+    for tree in trees:
+        size, nodes = len(tree.parent), tree.nodes()
+        inner.append([i for i in sorted(nodes) if i not in tree.leaves])
+        probe = {i: _node(nodes[i].parent, given=nodes[i].tokens) for i in inner[-1]}
+        for i in inner[-1]:
+            probe[i].context = nodes[i].context
+            probe[size + i] = _node(i, given=[], scored=[0])
+        probes.append(Tree.build(probe, 2 * size))
+    states = []
+    for tree, ids, rows in zip(trees, inner, scorer.states(weights, probes), strict=True):
+        states.append(np.zeros((len(tree.parent), rows.shape[1]), np.float32))
+        states[-1][ids] = rows
+    return states
+
+
+def states_after_prompts(scorer: Scorer, weights: Params, prompts: Sequence[list[int]]) -> Any:
+    """[prompts, D]."""
+    trees = [Tree.build({ROOT: _node(NO_PARENT, given=prompt)}, 1) for prompt in prompts]
+    return np.concatenate(states_after_nodes(scorer, weights, trees))
 
 
 def is_inner(tree: Tree) -> np.ndarray:

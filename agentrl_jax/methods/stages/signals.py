@@ -8,10 +8,11 @@ import numpy as np
 
 from agentrl_jax.base.copies import detached
 from agentrl_jax.base.errors import Halt, UsageError, blamed
-from agentrl_jax.envs.environment import is_plain, leaves_of
+from agentrl_jax.envs.environment import leaves_of
 from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.methods.credit import SIGNAL
 from agentrl_jax.methods.stages import probes
+from agentrl_jax.methods.stages.named import need_own_prompt
 from agentrl_jax.methods.stages.stage import Context, Situation, Stage, lacking
 from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch
@@ -153,7 +154,6 @@ def _mean_logprobs(trees: Sequence[Tree], batch: Batch, context: Context) -> lis
 
 
 def _check_context_grows(situation: Situation) -> None:
-    if not is_plain(situation.env):
-        raise lacking("one environment with its own prompt, and no agent, program or mix")
+    need_own_prompt(situation)
     if situation.env.context:
         raise lacking("a context that grows, and this one is rebuilt each turn")

@@ -17,7 +17,9 @@ from agentrl_jax.envs.environment import Environment, is_plain
 from agentrl_jax.learner.metrics import Metrics
 from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.learner.state import TrainState
+from agentrl_jax.methods.stages import probes
 from agentrl_jax.models.decoder import Params
+from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout.batch import Batch, Rollout
 from agentrl_jax.runs.store import Store
 
@@ -27,7 +29,7 @@ Update = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 class Grow(Protocol):
     """Grows trees for `tasks`, or else for the run's next ones. Each call samples differently."""
 
-    def __call__(self, tasks: Sequence[Task] | None = None, **limits: int) -> Batch: ...
+    def __call__(self, tasks: Sequence[Task] | None = None, **limits: Any) -> Batch: ...
 
 
 class Frozen(NamedTuple):
@@ -51,6 +53,9 @@ class Context:
       frozen: the models that the stages asked for, by name.
       store: files in the run folder, for state that is too large for a checkpoint.
       grown: all the rollouts of this step so far, also those that a stage has dropped.
+      draw: `draw()` returns the run's next `prompts_per_step` tasks, to choose from or to edit.
+      grow: `grow(tasks, starts=...)` grows more trees under this step's weights, as `Sampler.grow`
+        does. No stage wraps it, and its rollouts count in the step's metrics.
     """
 
     step: int
@@ -61,6 +66,19 @@ class Context:
     frozen: Mapping[str, Frozen]
     store: Store | None
     grown: Sequence[Rollout] = ()
+    draw: Any = None
+    grow: Any = None
+
+    def states(self, batch: Batch) -> list[np.ndarray]:
+        """Per rollout, [N, D] the policy's last hidden state after each node that has children."""
+        return probes.states_after_nodes(self.scorer, self.train_state.policy, batch.trees)
+
+    def prompt_states(self, tasks: Sequence[Task]) -> np.ndarray:
+        """[tasks, D] the same after each task's prompt, before anything is sampled."""
+        if not is_plain(self.rules.env):
+            raise lacking("one environment with its own prompt, to score prompts")
+        prompts = hosts.exchange([self.rules.prompt(task) for task in tasks])[0]
+        return probes.states_after_prompts(self.scorer, self.train_state.policy, prompts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +130,7 @@ class Stage:
         return True
 
     def around_growing(self, grow: Grow, state: Any, context: Context) -> Grow:
-        """Wraps `grow(tasks=None, max_turns=...)`, which returns a new batch at each call."""
+        """Wraps `grow(tasks=None, max_turns=..., starts=...)`, which returns a new batch."""
         return grow
 
     def around_updates(self, update: Update, context: Context) -> Update:
