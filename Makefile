@@ -10,7 +10,7 @@ export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: quickstart install docs check-accelerator plan benchmark test lint test-all
 .PHONY: test-slow test-docs test-parity test-install test-processes test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-methods test-report test-gpu-compile
-.PHONY: test-faults test-howtos test-frameworks test-families test-systems
+.PHONY: test-faults test-howtos test-frameworks test-families test-systems test-trl
 
 quickstart: $(VENV)/.installed
 	$(BIN)/agentrl quickstart
@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 	$(call test_ids,1) > $(VENV)/test_ids && sleep 1 && $(call test_ids,2) | diff $(VENV)/test_ids -
 	shellcheck -x .ci/run tpu_scripts/*.sh experiments/*/*.sh
 
-test-all: lint test test-slow test-docs test-parity test-families test-install test-faults test-howtos test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-frameworks test-methods test-systems test-report test-gpu-compile plan
+test-all: lint test test-slow test-docs test-parity test-trl test-families test-install test-faults test-howtos test-hosts test-crashes test-pod test-gcs test-reproduce test-serving test-frameworks test-methods test-systems test-report test-gpu-compile plan
 
 # One quick start, then the notebook and the examples in the docs. Downloads SmolLM2-135M-Instruct.
 test-docs: $(VENV)/.dev
@@ -61,6 +61,11 @@ test-docs: $(VENV)/.dev
 # Against transformers. Installs torch and downloads SmolLM2-135M-Instruct.
 test-parity: $(VENV)/.dev .venv-torch/.installed
 	$(BIN)/pytest -q tests/heavy/test_transformers.py
+
+# DPO and KTO against TRL, which it installs. Downloads SmolLM2-135M-Instruct.
+test-trl: $(VENV)/.dev
+	cd experiments/benchmarks && $(abspath $(BIN))/python -c 'import compare; compare.install("trl")'
+	$(BIN)/pytest -q -rP tests/heavy/test_trl.py
 
 # Mixtures of experts, hybrids and the other newer families, and PEFT's adapters.
 test-families: $(VENV)/.dev .venv-torch/.installed

@@ -36,8 +36,11 @@ if TYPE_CHECKING:
     from agentrl_jax.rollout.batch import Batch
     from agentrl_jax.rollout.sampler import Sampler
     from agentrl_jax.rollout.starts import Start
+    from agentrl_jax.training.collect import collect
     from agentrl_jax.training.export import export
+    from agentrl_jax.training.merge import merge
     from agentrl_jax.training.models import load_model
+    from agentrl_jax.training.rounds import train_in_rounds
     from agentrl_jax.training.run import Run
     from agentrl_jax.training.supervise import supervise
     from agentrl_jax.training.train import train
@@ -60,15 +63,18 @@ __all__ = [
     "TextStore",
     "ToolError",
     "TrainState",
+    "collect",
     "evaluate",
     "export",
     "give_credit",
     "load_model",
     "load_tasks",
     "make_env",
+    "merge",
     "preset",
     "supervise",
     "train",
+    "train_in_rounds",
 ]
 
 _MODULE_OF = {
@@ -88,15 +94,18 @@ _MODULE_OF = {
     "TextStore": "methods.stores",
     "ToolError": "base.errors",
     "TrainState": "learner.state",
+    "collect": "training.collect",
     "evaluate": "evaluation.evaluator",
     "export": "training.export",
     "give_credit": "methods.credit",
     "load_model": "training.models",
     "load_tasks": "envs.tasks",
     "make_env": "envs.factory",
+    "merge": "training.merge",
     "preset": "methods.presets",
     "supervise": "training.supervise",
     "train": "training.train",
+    "train_in_rounds": "training.rounds",
 }
 _PUBLIC_MODULES = ("client", "envs", "estimators", "testing")
 

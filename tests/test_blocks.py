@@ -26,7 +26,7 @@ from agentrl_jax.methods.stages.stage import Context
 from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.sampling import Sampling, top_entropy
 from agentrl_jax.training import settings
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.tree.rows import trained_turns
 from agentrl_jax.tree.tree import Node, Tree
 from experiments.presets import early_bird
@@ -278,7 +278,7 @@ def test_a_method_of_ones_own_is_checked_recorded_and_resumed(warm, tmp_path):
 
 def test_every_preset_builds_and_is_listed_and_documented():
     page = (Path(__file__).parents[1] / "docs/reference/presets.md").read_text()
-    assert agentrl("methods")["methods"] == list(PRESETS) and len(PRESETS) == 42
+    assert agentrl("methods")["methods"] == list(PRESETS) and len(PRESETS) == 44
     for name, flags in PRESETS.items():
         assert method_of(train.FLAGS.defaults | flags) and f"\n| `{name}` |" in page
         assert flags.keys() <= train.FLAGS.defaults.keys()

@@ -17,7 +17,7 @@ from agentrl_jax.models.usage import Usage
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.rollout.growth import Growth
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.tree.packing import pack
 from tests import families, toys
 from tests.test_update import learner_for

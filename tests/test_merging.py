@@ -12,7 +12,7 @@ from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.pool import Pool
 from agentrl_jax.rollout.turn import Turn
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.tree.merging import Runs
 from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree

@@ -16,7 +16,7 @@ from agentrl_jax.envs.reward import Score
 from agentrl_jax.methods.stages.curriculum import Curriculum, CurriculumOptions
 from agentrl_jax.methods.stages.stage import Context
 from agentrl_jax.rollout.batch import Rollout
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from tests import toys
 from tests.commands import agentrl, refusal, weights
 

@@ -258,7 +258,7 @@ def test_each_recipe_is_listed_short_and_on_public_names(name):
     source = (SYSTEMS / f"{name}.py").read_text()
     assert len(source.splitlines()) <= 160
     public = {"agentrl_jax": [*arl.__all__, "estimators"], "agentrl_jax.envs": envs.__all__}
-    by_alias = {"arl": arl.__all__, "estimators": estimators.__all__}
+    by_alias = {"arl": [*arl.__all__, "testing"], "estimators": estimators.__all__}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("agentrl_jax"):
             assert {alias.name for alias in node.names} <= set(public[node.module])

@@ -12,7 +12,7 @@ from agentrl_jax.methods.stages.stage import Context, applied
 from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.store import Store
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.tree.tree import Node, Tree
 
 STAGE = replay.Replay(2)

@@ -118,8 +118,8 @@ def train(toy_folder, folder, tmp_path):
         launch.setup.training(0)
         launch.evaluator()
 
-        def evaluator(weights):
-            score = scores[weights["count"].item() // 2]
+        def evaluator(state):
+            score = scores[state.policies["count"].item() // 2]
             return {"n": 1, "em": score, "loss": score}, []
 
         loop = Loop(trainer or Counting(), launch.writer(), launch.options, scores and evaluator)

@@ -25,8 +25,8 @@ from agentrl_jax.runs import settings as flag_file
 from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.storage import write_whole
 from agentrl_jax.runs.warnings import read_warnings, record_warnings
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.training.settings import TRAIN, resolve
-from agentrl_jax.training.supervise import batch_of
 from tests import toys
 
 OTHER_TEXTS = {"teacher": "other", "similarity": "mine:f", "turn_caps": "2,3"}

@@ -10,7 +10,7 @@ from agentrl_jax.envs.reward import Score
 from agentrl_jax.methods.stages import filters, signals
 from agentrl_jax.methods.stages.stage import Context
 from agentrl_jax.rollout.batch import Rollout
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from tests import toys
 
 TREE = toys.random_tree(np.random.default_rng(0))

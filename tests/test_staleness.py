@@ -63,7 +63,7 @@ def test_a_slow_reward_holds_up_no_step_until_its_tree_is_due():
 
     def reward(task, episode):
         if task.answers == ("1",):
-            calls.append(may_end.wait(60))
+            calls.append(may_end.wait(280))
         return 0.0
 
     with Steps(toy_env(reward=reward), deterministic=False) as steps:

@@ -14,7 +14,7 @@ from agentrl_jax.methods.stages.probes import with_answers
 from agentrl_jax.text.chat import Chat
 from agentrl_jax.text.placeholders import placeholders
 from agentrl_jax.text.protocols import ToolCall
-from agentrl_jax.training.supervise import chain
+from agentrl_jax.training.examples import chain
 from tests import templates, toys
 from tests.templates import END, TEMPLATES, chat, play, rules, text, tide
 

@@ -13,7 +13,7 @@ from agentrl_jax.methods.presets import preset
 from agentrl_jax.models.shapes import SHAPES
 from agentrl_jax.parallel.hardware import Chip
 from agentrl_jax.parallel.replicas import MeshReplicas, unstack
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.tree.packing import PADDING, pack, row_table
 from agentrl_jax.tree.tree import Node, Tree
 from agentrl_jax.tree.turns import NO_CONTEXT

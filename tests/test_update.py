@@ -28,9 +28,9 @@ from agentrl_jax.models import decoder
 from agentrl_jax.models.cache import empty_cache
 from agentrl_jax.models.layers.logprobs import token_logprobs
 from agentrl_jax.rollout import programs
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.training.options import TrainOptions
 from agentrl_jax.training.reinforce import Reinforce
-from agentrl_jax.training.supervise import batch_of
 from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree
 from tests import flat, toys

@@ -19,7 +19,7 @@ from agentrl_jax.envs.episode import End
 from agentrl_jax.envs.memory import from_memory
 from agentrl_jax.methods.credit import give_credit
 from agentrl_jax.rollout.growth import Growth
-from agentrl_jax.training.supervise import batch_of, chain
+from agentrl_jax.training.examples import batch_of, chain
 from tests import reference, toys
 from tests.test_update import learner_for
 from tests.toys import ANY, CONFIG, END, json_call, play, roomy

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 from agentrl_jax.agents.demonstrations import Span
 from agentrl_jax.agents.dialogue import Dialogue
 from agentrl_jax.agents.observations import fit
+from agentrl_jax.agents.rules import LIMIT_NOTICE
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.data.conversations import Conversation
+from agentrl_jax.data.conversations import PLAYED_IN, Conversation
 from agentrl_jax.data.tasks import Task
-from agentrl_jax.envs.environment import Environment
+from agentrl_jax.envs.environment import PROTOCOLS, Environment
 from agentrl_jax.text import thinking
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.text.call_forms import CallForm
@@ -73,17 +74,24 @@ class Transcriber:
             return list(self._spans(dialogue, turns, conversation.place))
 
     def _dialogue(self, conversation: Conversation) -> Dialogue:
+        played_in = conversation.played_in
         if self._env.tools or self._env.world:
-            dialogue = self._dialogue_for("[]", True)
+            if played_in not in (None, self._env.protocol):
+                raise UsageError(f"it was played with `protocol={played_in}`. Pass that here too.")
+            dialogue = self._dialogue_for("[]", True, None)
             if {tool["name"] for tool in conversation.tools} - _names(dialogue):
                 self._note(conversation.place, "only the environment's tools are offered")
             return dialogue
+        if played_in not in (None, *PROTOCOLS):
+            raise UsageError(f"its {PLAYED_IN!r} must be one of {', '.join(PROTOCOLS)}.")
         has_calls = any(m["role"] == "tool" or "tool_calls" in m for m in conversation.messages)
         uses_tools = has_calls or bool(conversation.tools)
-        return self._dialogue_for(json.dumps(conversation.tools), uses_tools)
+        return self._dialogue_for(json.dumps(conversation.tools), uses_tools, played_in)
 
-    def _make_dialogue(self, tools_in_json: str, uses_tools: bool) -> Dialogue:
-        env = self._env
+    def _make_dialogue(
+        self, tools_in_json: str, uses_tools: bool, protocol: str | None
+    ) -> Dialogue:
+        env = dataclasses.replace(self._env, protocol=protocol or self._env.protocol)
         offered = [Tool(ToolSchema(**tool), _never_called) for tool in json.loads(tools_in_json)]
         if offered:
             env = dataclasses.replace(env, tools=offered)
@@ -92,9 +100,10 @@ class Transcriber:
         return Dialogue(env, self._chat)
 
     def _turns(self, dialogue: Dialogue, conversation: Conversation) -> list[Turn]:
-        place = conversation.place
-        messages = _with_prompts(dialogue, conversation)
-        messages = [_whole(dialogue, message) for message in messages]
+        """An episode keeps its prompts and its flaws. Other conversations are made to fit."""
+        place, is_episode = conversation.place, conversation.played_in is not None
+        messages = conversation.messages if is_episode else _with_prompts(dialogue, conversation)
+        messages = [_whole(dialogue, message, is_episode) for message in messages]
         turns: list[Turn] = []
         between: list[Message] = []
         for message in dialogue.with_written_calls(messages):
@@ -104,18 +113,19 @@ class Transcriber:
             results = list(itertools.takewhile(_is_result, between)) if turns else []
             others = between[len(results) :]
             self._check_roles(others, are_first=not turns)
-            if results and dialogue.schemas:
+            if results and dialogue.schemas and not is_episode:
                 self._check_calls(dialogue, turns[-1].reply, len(results), place)
             reply = message["content"]
             has_thinking = thinking.OPEN in reply or thinking.CLOSE in reply
-            if dialogue.format == "paper" and not has_thinking:
+            if dialogue.format == "paper" and not has_thinking and not is_episode:
                 reply = thinking.EMPTY + reply
             texts = [result["content"] for result in results]
             turns.append(Turn(texts, others, reply, trained=message.get("weight") != 0))
             between = []
         if between:
             self._note(place, "the messages after the last reply are not trained on")
-        turns[-1] = turns[-1]._replace(reply=self._answering(dialogue, turns[-1].reply, place))
+        if not is_episode:
+            turns[-1] = turns[-1]._replace(reply=self._answering(dialogue, turns[-1].reply, place))
         return turns
 
     def _check_roles(self, messages: Sequence[Message], *, are_first: bool) -> None:
@@ -162,6 +172,8 @@ class Transcriber:
                 names = [x.name for x in protocol.parse(turns[index - 1].reply, closed=closed)]
                 frame = functools.partial(protocol.results, closed=closed, names=names)
                 given = frame(self._as_cut(frame, turn.results, place), then=turn.messages)
+            elif [message["content"] for message in turn.messages] == [LIMIT_NOTICE]:
+                given = protocol.notice(LIMIT_NOTICE, closed=closed)
             else:
                 given = chat.follow_up(turn.messages, closed=closed)
             lead = chat.lead(given)
@@ -222,7 +234,7 @@ def _with_prompts(dialogue: Dialogue, conversation: Conversation) -> list[Messag
     return dialogue.prompts.with_system(task, messages)
 
 
-def _whole(dialogue: Dialogue, message: Message) -> Message:
+def _whole(dialogue: Dialogue, message: Message, may_be_invalid: bool) -> Message:
     """A reply with its reasoning in its text, and with all its calls outside it."""
     if message["role"] != "assistant":
         return message
@@ -233,7 +245,7 @@ def _whole(dialogue: Dialogue, message: Message) -> Message:
     reasoning = message.get("reasoning_content", "").strip("\n")
     if reasoning and reasoning not in text.rpartition(thinking.CLOSE)[0]:
         text = f"{thinking.OPEN}\n{reasoning}\n{thinking.CLOSE}\n\n{text}"
-    functions = [{"function": _checked_call(dialogue, call)} for call in calls]
+    functions = [{"function": _checked_call(dialogue, call, may_be_invalid)} for call in calls]
     return {**message, "content": text, "tool_calls": functions}
 
 
@@ -248,12 +260,12 @@ def _without_inline_calls(dialogue: Dialogue, text: str) -> tuple[str, list[Tool
     return thought + closing + prose, calls
 
 
-def _checked_call(dialogue: Dialogue, call: ToolCall) -> dict[str, Any]:
+def _checked_call(dialogue: Dialogue, call: ToolCall, may_be_invalid: bool) -> dict[str, Any]:
     """Parquet gives each call the arguments of all others, as nulls. Those are left out."""
     schema = next((schema for schema in dialogue.schemas if schema.name == call.name), None)
     if schema is None:
         is_explained_elsewhere = not dialogue.schemas and dialogue.protocol.shows_errors
-        if not is_explained_elsewhere:
+        if not is_explained_elsewhere and not may_be_invalid:
             offered = ", ".join(sorted(_names(dialogue))) or "none"
             raise UsageError(f"a reply calls {call.name!r}, and the tools offered are: {offered}.")
         return {"name": call.name, "arguments": call.arguments}

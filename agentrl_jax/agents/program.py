@@ -45,10 +45,12 @@ class Mode:
     Attributes:
       training: whether they are to be trained on. Only then do their turns need `Notes`.
       max_turns: if set, a lower limit on the turns that may call tools.
+      keeps_requests: whether an agent's episodes get their `requests`.
     """
 
     training: bool = False
     max_turns: int | None = None
+    keeps_requests: bool = False
 
 
 EVALUATION = Mode()

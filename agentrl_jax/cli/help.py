@@ -13,8 +13,10 @@ WIDTH = 80
 COMMANDS_BY_HEADING = {
     "Train": {
         "quickstart": "Warm-start a tiny model, train it with AT²PO and export it, all offline.",
-        "sft": "Train on conversations, or on an environment's demonstrations.",
+        "sft": "Train on conversations or demonstrations, or on preferences by DPO or KTO.",
         "train": "Train by reinforcement learning. Run it again on the same --run_dir to resume.",
+        "collect": "Play tasks, and write the good episodes or pairs for `agentrl sft`.",
+        "rounds": "Collect, fit and score in turn. Run the same command again to resume.",
         "study": "Train and test several flag files with several seeds, and compare them.",
         "methods": "List the presets of --method, with their flags.",
     },
@@ -22,6 +24,7 @@ COMMANDS_BY_HEADING = {
         "eval": "Score a model on tasks.",
         "chat": "Ask an agent questions, and watch its turns and tool calls.",
         "export": "Write a model as a Hugging Face folder.",
+        "merge": "Write the weighted mean of several models as a Hugging Face folder.",
         "report": "Write runs or a study as one HTML file, with curves, trees and tables.",
     },
     "Prepare data and search": {
@@ -43,7 +46,11 @@ COMMON = "Common flags"
 FURTHER = "More flags of this command"
 # The flags that come first. A command that is not here has so few that all of them do.
 _COMMON_FLAGS = {
-    "sft": "model env train_data run_dir steps prompts_per_step learning_rate lora_rank mesh",
+    "sft": "model env train_data objective run_dir steps prompts_per_step learning_rate "
+    "lora_rank mesh",
+    "collect": "model env train_data output prompts samples layout min_reward endpoint",
+    "rounds": "model env train_data run_dir rounds prompts samples layout min_reward epochs "
+    "learning_rate eval_data",
     "train": "model env train_data tools reward method run_dir steps prompts_per_step "
     "learning_rate eval_data eval_every lora_rank mesh",
     "study": "arms run_dir seeds token_budget model env train_data test_data",
@@ -79,6 +86,8 @@ _HEADING_OF_GROUP = {
     "RewardOptions": "Method: reward shaping",
     "EditOptions": "Method: filters and replay",
     "ScheduleOptions": "Method: schedules",
+    "PreferenceOptions": "Preferences",
+    "ObjectiveOptions": "Preferences",
     "OptimizerOptions": "Optimiser",
     "LearnerOptions": "Memory and speed",
     "EngineOptions": "Memory and speed",

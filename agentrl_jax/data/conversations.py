@@ -5,10 +5,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.data.messages import Message, decoded, parse_messages, parse_tools, role_of
+from agentrl_jax.data.messages import (
+    Message,
+    as_messages,
+    decoded,
+    parse_messages,
+    parse_tools,
+    role_of,
+)
 from agentrl_jax.data.records import Record
 
 Fields = Mapping[str, Any]
+# The column that names the protocol of a record which holds an episode, with all its prompts.
+PLAYED_IN = "played_in"
 
 
 class NoConversation(UsageError):
@@ -30,6 +39,11 @@ class Conversation(NamedTuple):
     columns: Fields
     place: str
 
+    @property
+    def played_in(self) -> str | None:
+        """The protocol of the episode that it holds, if it is to be taken as it stands."""
+        return self.columns.get(PLAYED_IN) or None
+
 
 def is_conversation(record: Record) -> bool:
     """Whether it has one of the layouts, with a reply, and does not end in a question."""
@@ -41,6 +55,8 @@ def parse_conversation(record: Record) -> Conversation:
     """The record's messages, in which a reply follows a prompt, and its tools."""
     fields, place = record.fields, record.place
     listed = _listed_messages(fields)
+    if listed is None and "chosen" in fields:
+        raise UsageError(f"{place} is a pair. Train on pairs with `objective=dpo`.")
     if listed is None:
         layouts = "; or ".join(" with ".join(map(repr, columns)) for columns in _LAYOUTS)
         raise NoConversation(f"{place}: a conversation needs the columns {layouts}.")
@@ -89,10 +105,7 @@ def _from_alpaca(fields: Fields, instruction: Any, output: Any) -> list[Any]:
 
 def _from_completion(fields: Fields, prompt: Any, completion: Any) -> list[Any]:
     """TRL's, in which both are texts or lists of messages. Only the completion is trained on."""
-    if not isinstance(prompt, list):
-        prompt = [_said("user", prompt)]
-    if not isinstance(completion, list):
-        completion = [_said("assistant", completion)]
+    prompt, completion = as_messages(prompt, "user"), as_messages(completion, "assistant")
     untrained = [{**item, "weight": 0} if role_of(item) == "assistant" else item for item in prompt]
     return [*untrained, *completion]
 
@@ -105,3 +118,5 @@ _LAYOUTS: dict[tuple[str, ...], Callable[..., list[Any]]] = {
     ("instruction", "output"): _from_alpaca,
     ("prompt", "completion"): _from_completion,
 }
+# By which a table's header is recognised.
+HEADERS = (*(name for columns in _LAYOUTS for name in columns), "chosen", "rejected")

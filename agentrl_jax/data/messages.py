@@ -62,6 +62,16 @@ def role_of(item: Any) -> str | None:
     return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else None
 
 
+def as_messages(value: Any, role: str) -> list[Any]:
+    """A list of messages, its JSON, or one message. Any other value is the text of `role`."""
+    if isinstance(value, list):
+        return value
+    items = [value] if isinstance(value, Mapping) else decoded(value)
+    roles = set(map(role_of, items)) if isinstance(items, list) else set()
+    are_messages = bool(roles) and roles <= {"system", "user", "assistant", "tool"}
+    return items if are_messages else [{"role": role, "content": value}]
+
+
 def decoded(value: Any) -> Any:
     """What a text holds in JSON, as a table's cell must. Anything else stays as it is."""
     try:

@@ -35,6 +35,8 @@ class Episode:
       turn_rewards: what a world paid for each of those turns.
       response_tokens: after the prompt, observations included.
       state: what its tools have kept in their `EpisodeState`.
+      requests: only while an agent or a program is played by `collect`. For each reply its
+        "speaker", its "tools", and the "messages" up to it.
     """
 
     messages: tuple[Message, ...] = ()
@@ -44,6 +46,7 @@ class Episode:
     turn_rewards: tuple[float, ...] = ()
     response_tokens: int = 0
     state: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    requests: tuple[Mapping[str, Any], ...] = ()
 
     def texts(self, role: str) -> list[str]:
         """The contents of one role's messages, without those of the task's history."""

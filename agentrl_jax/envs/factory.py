@@ -28,7 +28,9 @@ from agentrl_jax.envs.builtin import (
     openenv,
     reasoning,
     search,
+    searchgym,
     sokoban,
+    sql,
     textarena,
 )
 from agentrl_jax.envs.environment import Environment, is_hosted
@@ -49,6 +51,8 @@ _FACTORIES: dict[str, Callable[..., Environment]] = {
     "qa": lambda: Environment(),
     "lookup": lookup.lookup,
     "sokoban": sokoban.sokoban,
+    "searchgym": searchgym.searchgym,
+    "sql": sql.sql,
     "frozenlake": gym.frozenlake,
     "gym": gym.gym,
     "textarena": textarena.textarena,
@@ -72,10 +76,10 @@ def make_env(name: Any = None, **settings: Any) -> Environment:
         env = make_env(tools=[calculator], reward=is_right)
 
     Args:
-      name: "qa" (no tools of its own), "search", "math", "lookup", "sokoban", "frozenlake",
-        "gym", "reasoning_gym", "textarena", "openenv" or "mix"; a function that returns an
-        `Environment`, or its name as "package.module:name" or "file.py:name"; or an `Environment`
-        to adapt. Unset: "qa", if there are tools, a reward or an agent.
+      name: "qa" (no tools of its own), "search", "math", "sql", "lookup", "searchgym",
+        "sokoban", "frozenlake", "gym", "reasoning_gym", "textarena", "openenv" or "mix"; a function
+        that returns an `Environment`, or its name as "package.module:name" or "file.py:name"; or an
+        `Environment` to adapt. Unset: "qa", if there are tools, a reward or an agent.
       **settings: those below. Any other keyword goes to the environment's factory.
         env_args: a dictionary of more arguments for the factory.
         tools: more tools, as typed functions with docstrings, or as their names.

@@ -8,7 +8,7 @@ from agentrl_jax.envs.environment import PROTOCOLS
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.tools.sandbox import SandboxOptions
 
-OWN_NAMES = ("qa", "lookup", "sokoban", "frozenlake", "search", "math")
+OWN_NAMES = ("qa", "lookup", "sokoban", "frozenlake", "search", "math", "searchgym", "sql")
 # The arguments of these may name code, files or servers.
 OPEN_NAMES = ("gym", "reasoning_gym", "textarena", "openenv", "mix")
 NAMES = (*OWN_NAMES, *OPEN_NAMES)

@@ -13,6 +13,7 @@ from agentrl_jax.estimators.credit import (
 )
 from agentrl_jax.estimators.losses import LossOutput, kl_penalty, ppo_loss, sequence_loss, turn_loss
 from agentrl_jax.estimators.normalization import zscore
+from agentrl_jax.estimators.preferences import dpo_loss, kto_loss
 from agentrl_jax.estimators.propagation import discounted_sum, step_rewards
 from agentrl_jax.estimators.rows import token_weights, turn_ids_from_mask
 from agentrl_jax.tree.turns import Turns, depths, is_leaf
@@ -23,11 +24,13 @@ __all__ = [
     "Turns",
     "depths",
     "discounted_sum",
+    "dpo_loss",
     "entropy_branching",
     "grpo_advantage",
     "grpo_credit",
     "is_leaf",
     "kl_penalty",
+    "kto_loss",
     "ppo_loss",
     "random_branching",
     "sequence_loss",

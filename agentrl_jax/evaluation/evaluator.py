@@ -1,39 +1,35 @@
 """Scoring a policy on tasks, with independent paths."""
 
 import collections
-import concurrent.futures
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from agentrl_jax.agents.limits import Limits
-from agentrl_jax.agents.program import EVALUATION, OVERLONG, Program
+from agentrl_jax.agents.program import EVALUATION, Program
 from agentrl_jax.base.arguments import path_text
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, build, names_of, option, refuse_unknown
 from agentrl_jax.base.progress import progress
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment
-from agentrl_jax.envs.episode import Episode
-from agentrl_jax.envs.reward import Score
 from agentrl_jax.envs.tasks import Tasks
 from agentrl_jax.evaluation import records
+from agentrl_jax.evaluation.playing import Path, play_here, play_served
 from agentrl_jax.evaluation.predictions_file import check_predictions, write_predictions
 from agentrl_jax.evaluation.records import Prediction
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
 from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout import arguments
-from agentrl_jax.rollout.batch import Rollout
 from agentrl_jax.rollout.engine import Engine, step_key
 from agentrl_jax.rollout.failures import ADVICE, as_wrong
 from agentrl_jax.rollout.growth import Growth
-from agentrl_jax.rollout.options import USUAL_SLOTS, EngineOptions
-from agentrl_jax.rollout.policies import Policies, Weights
+from agentrl_jax.rollout.options import EngineOptions
+from agentrl_jax.rollout.policies import Weights
 from agentrl_jax.rollout.sampling import Sampling
-from agentrl_jax.rollout.together import grow_together
-from agentrl_jax.serving.loop import Played, Server, play
+from agentrl_jax.serving.loop import Server
 
 _log = logging.getLogger(__name__)
 _PATHS_AT_ONCE = 8192  # Hosts exchange so many paths in one message.
@@ -54,15 +50,6 @@ class Evaluation(NamedTuple):
     predictions: list[Prediction]
 
 
-class _Path(NamedTuple):
-    """An episode with its score, or else with the error that left it without one."""
-
-    episode: Episode
-    sampled_tokens: int
-    score: Score | None
-    error: str | None
-
-
 def evaluate(
     model: Model,
     env: Environment | Program,
@@ -81,7 +68,7 @@ def evaluate(
       model: from `load_model`.
       env: an `Environment`, or a `Program`.
       tasks: a list, or what `load_tasks` returns. Of generated tasks, held-out ones are played.
-      weights: such as `state.policy`. Unset: the model's.
+      weights: such as `state.policy`. Unset: the model's, and those of its run's other policies.
       frozen: for a program with several roles, the weights of those that have their own, by role.
       **options: `samples` paths per task, which gives pass@k; their `seed`; a JSON Lines file for
         the `predictions`; and by name any of a `Sampler`'s limits, sampling settings and options.
@@ -110,8 +97,7 @@ def evaluate(
         frozen=arguments.as_frozen(frozen, model, program),
     )
     if weights is None:
-        own = model.weights()
-        weights = Policies(own, dict.fromkeys(program.other_policies, own))
+        weights = arguments.policies_of(model, program)
     with progress("eval", len(hosts.own_share(len(evaluator.tasks)))) as advance:
         evaluation = evaluator(weights, settings.seed, advance)
     write_predictions(settings.predictions, evaluation.predictions)
@@ -163,16 +149,14 @@ class Evaluator:
     ) -> Evaluation:
         """All hosts must call it. Each calls `on_task` for the tasks of its share."""
         weights = self._model.replicas.share(weights)
-        played: list[list[_Path]] = []
+        played: list[list[Path]] = []
         counts = collections.Counter[str]()
         for part, first in enumerate(range(0, len(self.tasks), self._part_size)):
             tasks = self.tasks[first : first + self._part_size]
             key = step_key(seed, part * _STEPS_PER_PART)
-            rollouts, part_counts = grow_together(
-                self._engine, weights, tasks, key, EVALUATION, on_tree=on_task
-            )
-            played += [_paths_in(rollout) for rollout in rollouts]
-            counts.update(part_counts)
+            plays = play_here(self._engine, weights, tasks, key, EVALUATION, on_task)
+            played += plays.paths
+            counts.update(plays.counts)
         by_number = dict(zip(self._fitting, played, strict=True))
         return _conclude(self._engine.program, self._all_tasks, by_number, counts)
 
@@ -187,25 +171,9 @@ def evaluate_served(
 ) -> Evaluation:
     """As `Evaluator`, with a server that is sent `decode_slots` episodes at once."""
     fitting = _fitting(program, tasks)
-    by_number: dict[int, list[_Path]] = {}
-    counts = collections.Counter[str]()
-    threads = concurrent.futures.ThreadPoolExecutor(options.decode_slots or USUAL_SLOTS)
-
-    def start(task: Task) -> concurrent.futures.Future[Played]:
-        return threads.submit(play, program, server, task, options.tool_timeout)
-
-    try:
-        started = {
-            number: [start(task) for _ in range(samples)] for number, task in fitting.items()
-        }
-        for number, futures in started.items():
-            paths = [future.result() for future in futures]
-            by_number[number] = _paths_of(paths)
-            for path in paths:
-                counts.update(path.counts)
-            on_task()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    chosen = list(fitting.values())
+    paths, counts = play_served(program, server, chosen, options, samples, EVALUATION, on_task)
+    by_number = dict(zip(fitting, paths, strict=True))
     evaluation = _conclude(program, tasks, by_number, counts)
     evaluation.summary["retokenized_turns"] = counts["retokenized_turns"]
     return evaluation
@@ -237,7 +205,7 @@ def _report_overlong(program: Program, *, overlong: int, total: int) -> None:
 def _conclude(
     program: Program,
     tasks: Sequence[Task],
-    by_number: Mapping[int, list[_Path]],
+    by_number: Mapping[int, list[Path]],
     counts: collections.Counter[str],
 ) -> Evaluation:
     """`by_number` has no samples for a task whose prompt grew too long in its world's reset."""
@@ -264,29 +232,8 @@ def _conclude(
     return Evaluation(records.summarize(by_task, counts), rows)
 
 
-def _report_failures(paths: Sequence[_Path]) -> None:
+def _report_failures(paths: Sequence[Path]) -> None:
     errors = [path.error for path in paths if path.error]
     if errors:
         problem = f"{len(errors)} of {len(paths)} episodes could not be scored, and count as wrong"
         _log.warning("%s. The first error: %s. %s", problem, errors[0], ADVICE)
-
-
-def _paths_in(rollout: Rollout) -> list[_Path]:
-    tree = rollout.tree
-    paths = []
-    for leaf, episode in sorted(rollout.episodes.items()):
-        sampled_tokens = int(tree.sampled_counts[list(tree.paths[leaf])].sum())
-        error = rollout.failures[leaf].error if leaf in rollout.failures else None
-        paths.append(_Path(episode, sampled_tokens, rollout.scores.get(leaf), error))
-    return paths
-
-
-def _paths_of(played: Sequence[Played]) -> list[_Path]:
-    paths = []
-    for finish, counts in played:
-        if finish.reason == OVERLONG:
-            return []
-        episode = dataclasses.replace(finish.episode, end=finish.reason)
-        error = None if finish.score else finish.error
-        paths.append(_Path(episode, counts["sampled_tokens"], finish.score, error))
-    return paths

@@ -298,7 +298,8 @@ class Learner:
         starting = lora.starting_shapes(config)
         trained = lora.adapter_shapes(config) if config.lora_rank else starting
         params = trained | jax.eval_shape(self._value_head)
-        needs_reference = config.lora_rank or "reference" in self._objective.columns
+        is_read = "reference" in self._objective.columns or self._objective.needs_reference
+        needs_reference = config.lora_rank or is_read
         with blamed("The optimiser"):
             optimizer = jax.eval_shape(self._optimizer.init, params)
         return TrainState(params, optimizer, starting if needs_reference else None)

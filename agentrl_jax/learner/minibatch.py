@@ -239,7 +239,7 @@ def _turn_starts(tree: Tree) -> np.ndarray:
     """[T] True at the first token that each turn sampled."""
     starts = np.zeros(len(tree.tokens), bool)
     for node in tree.paths:
-        starts[tree.at_sampled(node, np.arange(len(tree.tokens)))[:1]] = True
+        starts[tree.sampled_places(node)[:1]] = True
     return starts
 
 

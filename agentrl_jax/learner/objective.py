@@ -14,7 +14,7 @@ And these if a term names them:
     reference     log-probabilities under the starting weights
     entropy       of the current policy at each token, with its gradient
     values        the value head's, before each token, with their gradient
-    value_target, value_weight, clip_scale
+    value_target, value_weight, clip_scale, slope
 """
 
 import dataclasses
@@ -36,6 +36,7 @@ ASKS = {
     "reference_logprobs": "reference",
     "sampler_logprobs": "sampler",
 }
+SLOPE = "slope"
 _POSITIONAL = 5  # The arrays that every loss takes.
 
 
@@ -146,6 +147,16 @@ class Likelihood:
 
 
 @dataclasses.dataclass(frozen=True)
+class SlopedLikelihood:
+    """Σ slope·log π. It has the gradient of any loss whose slopes those are."""
+
+    columns = (SLOPE,)
+
+    def __call__(self, rows: Rows) -> TermValue:
+        return TermValue(jnp.sum(rows[SLOPE] * rows["logprobs"]))
+
+
+@dataclasses.dataclass(frozen=True)
 class Objective:
     """The sum of `terms`, and how the rows that they see are made.
 
@@ -157,6 +168,7 @@ class Objective:
         it may be cut where a turn starts a new context.
       turns_once: a turn is trained in one of its rows, and not in all.
       entropy_scaling: advantages grow with their token's entropy.
+      needs_reference: the starting weights are kept, although no term reads them.
       left_to_train: the parts of its method that only `train` applies, by name.
     """
 
@@ -166,6 +178,7 @@ class Objective:
     whole_rows: bool = False
     turns_once: bool = False
     entropy_scaling: bool = False
+    needs_reference: bool = False
     left_to_train: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from agentrl_jax import estimators
 from agentrl_jax.estimators import (
+    call_credit,
     expansion,
     outcome_credit,
     signal_credit,
@@ -21,12 +22,14 @@ class Block(NamedTuple):
       settings: by parameter of the function, the setting that it gets.
       signals: the scoring passes that a credit can read. The first is its default.
       needs_scores: whether a credit needs the environment to score each turn.
+      reads_call_rewards: whether a credit has its own rule for the rewards of single calls.
     """
 
     function: Callable
     settings: dict[str, str] = {}  # noqa: RUF012
     signals: tuple[str, ...] = ()
     needs_scores: bool = False
+    reads_call_rewards: bool = False
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -78,6 +81,8 @@ CREDITS = {
     "over_mean": Block(outcome_credit.over_mean_credit),
     "chunk": Block(outcome_credit.chunk_credit, _same("gamma", "step_weight")),
     "imitation": Block(outcome_credit.imitation_credit),
+    "role": Block(call_credit.role_credit, reads_call_rewards=True),
+    "call": Block(call_credit.call_critic_credit, signals=("critic",), reads_call_rewards=True),
     "none": Block(turn_credit.no_credit, signals=("teacher",)),
 }
 LOSSES = {

@@ -109,11 +109,13 @@ def _stages(options: MethodOptions) -> tuple[Stage, ...]:
 
 
 def _credit(options: MethodOptions) -> CreditRule:
+    block = CREDITS.get(options.credit)
     return CreditRule(
         function=_function(options, "credit"),
         reads_signal=options.scoring_pass not in (None, "teacher"),
-        needs_scores=options.credit in CREDITS and CREDITS[options.credit].needs_scores,
+        needs_scores=block is not None and block.needs_scores,
         clip_beta=options.clip_beta,
+        reads_call_rewards=block is not None and block.reads_call_rewards,
     )
 
 

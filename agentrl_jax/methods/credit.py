@@ -12,13 +12,11 @@ import numpy as np
 from agentrl_jax.base.arguments import expect
 from agentrl_jax.base.errors import Halt, UsageError, blamed
 from agentrl_jax.estimators import Credit, Turns, signal_credit
-from agentrl_jax.estimators.normalization import zscore
+from agentrl_jax.estimators.call_credit import HAS_CALL_REWARD, with_call_rewards
 from agentrl_jax.methods.hashing import hashable
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout
-from agentrl_jax.rollout.call_rewards import CALL_REWARD, HAS_CALL_REWARD
 from agentrl_jax.tree.tree import stack_turns
-from agentrl_jax.tree.turns import NO_PARENT
 
 SIGNAL = "signal"  # The column per turn that becomes `Turns.signal`.
 _NEEDED = ("value", "turn_advantage", "row_advantage")
@@ -34,12 +32,14 @@ class CreditRule:
       reads_signal: whether a scoring pass must come first.
       needs_scores: whether the environment must score each turn.
       clip_beta: if not 0, how far each turn's gain scales its clip range.
+      reads_call_rewards: whether the function does so itself. Otherwise they are added to it.
     """
 
     function: Callable[..., Credit]
     reads_signal: bool = False
     needs_scores: bool = False
     clip_beta: float = 0.0
+    reads_call_rewards: bool = False
 
     def __call__(self, turns: Turns, axis_name: str | None = None) -> Credit:
         if "axis_name" in inspect.signature(self.function).parameters:
@@ -52,8 +52,8 @@ class CreditRule:
             if getattr(credit, name) is None:
                 raise TypeError(f"its Credit has no {name}. Give zeros if there is none")
         chex.assert_shape(jax.tree.leaves(credit), np.shape(turns.parent))
-        if HAS_CALL_REWARD in turns.annotations:
-            credit = _with_call_rewards(turns, credit)
+        if HAS_CALL_REWARD in turns.annotations and not self.reads_call_rewards:
+            credit = with_call_rewards(turns, credit)
         if not self.clip_beta:
             return credit
         clip_scale = signal_credit.gain_clip_scale(turns, beta=self.clip_beta)
@@ -98,13 +98,6 @@ def give_credit(batch: Batch, credit_fn: Callable[[Turns], Credit]) -> Batch:
 @functools.partial(jax.jit, static_argnums=0)
 def _credit_of_all(rule: CreditRule, turns: Turns) -> Credit:
     return jax.vmap(functools.partial(rule, axis_name=_TREES), axis_name=_TREES)(turns)
-
-
-def _with_call_rewards(turns: Turns, credit: Credit) -> Credit:
-    """Adds z(a call's reward, among the tree's rewarded calls of its role) to its advantage."""
-    is_rewarded = (turns.annotations[HAS_CALL_REWARD] > 0) & (turns.parent != NO_PARENT)
-    own = zscore(turns.annotations[CALL_REWARD], is_rewarded, turns.role)
-    return dataclasses.replace(credit, turn_advantage=credit.turn_advantage + own)
 
 
 def _turns(rollout: Rollout) -> Turns:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from agentrl_jax.base.errors import UsageError, blamed
 from agentrl_jax.base.imports import json_object, load
 from agentrl_jax.base.options import refuse_unknown
-from agentrl_jax.methods.stages import allocating, distilling, forks, guidance
+from agentrl_jax.methods.stages import allocating, distilling, forks, guidance, joint
 from agentrl_jax.methods.stages.named import NamedStage
 from agentrl_jax.methods.stages.stage import Stage
 
@@ -21,6 +21,7 @@ STAGES: dict[str, type[NamedStage]] = {
     "turn_budget": distilling.TurnBudget,
     "guided_critic": distilling.GuidedCritic,
     "allocate": allocating.Allocate,
+    "joint_actions": joint.JointActions,
 }
 
 

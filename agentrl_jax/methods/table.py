@@ -76,18 +76,33 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dagger": _CHAINS
     | {"chains": 1, "credit": "imitation", "loss": "plain", "stage": "expert_labels"},
     "trace": {"chains": 8, "rounds": 0, "stage": "allocate"},
+    "magrpo": {"chains": 4, "rounds": 0, "credit": "role", "loss": "plain"}
+    | {"aggregation": "seq-mean-token-sum", "stage": "joint_actions"},
+    "unitymas": _EIGHT | {"credit": "call"},
 }
 
 # The methods that need a loop or a task of their own. Each is experiments/systems/NAME.py.
 RECIPES = {
     "actguide": "Shows a failed task the fewest reference actions, and trains without them.",
+    "ahd_agent": "Designs a priority rule by trying some, and earns its gain over a baseline.",
     "archer": "Trains on stored transitions, by a critic with Q and V heads.",
+    "city_agents": "Trains travellers and hidden advertisers against each other, by rounds of KTO.",
     "dynamic_planning": "Lets each turn choose whether to plan, and charges for plans.",
     "eapo_efficient": "Mixes in chains without tools, and charges for needless calls.",
     "eapo_expert": "Lets the policy consult an expert, who answers less and less often.",
+    "epo_explicit": "Trains a strategist to give a frozen actor hints, by weighted imitation.",
+    "hila": "Learns when to adopt an answer, write one or defer, and then from the expert.",
     "inspo": "Evolves a pool of instructions beside the policy.",
     "iterresearch": "Rebuilds each turn's context from a report, and discounts long episodes.",
+    "klear_agentforge": "Trains one model on each domain apart, and merges the results.",
+    "lspo": "Solves a game over clusters of utterances, and moves towards it by DPO.",
+    "matpo": "Trains one model as a planner and as the workers that it starts.",
+    "rise": "Teaches retries, by imitating attempts in proportion to their reward.",
+    "sdpo": "Finds the decisive turns of a failure, and applies DPO to those alone.",
+    "searchgym": "Trains on verified questions about a generated wiki, the simple ones first.",
+    "sirius": "Fine-tunes each role on its part in successes and in repaired failures.",
     "slea_rl": "Shows each turn the stored experience that fits its observation.",
     "slim": "Audits a store of skills, retires useless ones and asks for missing ones.",
+    "text_to_sql": "Trains on verified questions about generated tables, with execution feedback.",
     "toolverse": "Generates requests from a graph of tools, and credits each by itself.",
 }

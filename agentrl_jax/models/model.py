@@ -26,6 +26,8 @@ class Model:
     folder: Path | None = None  # Holds the tokenizer's files.
     other_parts: Callable[[], Tensors] = tuple  # As in `tensors.other_parts`.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For a run to record.
+    # From the name of another policy of its run to that one's `read_params`, if there is one.
+    other_policy: Callable[[str], Callable[[Replicas], Params] | None] = lambda name: None
 
     def weights(self) -> Params:
         """Reads the weights onto the devices, as a dictionary of float32 arrays.

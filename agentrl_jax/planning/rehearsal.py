@@ -19,7 +19,7 @@ from agentrl_jax.planning.recipe import Recipe
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch
 from agentrl_jax.rollout.engine import Engine, step_key
 from agentrl_jax.rollout.options import PREFILL_SIZES
-from agentrl_jax.training.supervise import batch_of, chain
+from agentrl_jax.training.examples import batch_of, chain
 from agentrl_jax.tree.cutting import sequence_lengths
 
 

@@ -1,6 +1,7 @@
 """Checks and conversions of what Python callers pass to a sampler or an evaluator."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,7 +22,9 @@ from agentrl_jax.models.config import ModelConfig
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.models.model import Model
 from agentrl_jax.rollout.growth import Growth
-from agentrl_jax.rollout.policies import as_policies
+from agentrl_jax.rollout.policies import Policies, as_policies
+
+_log = logging.getLogger(__name__)
 
 
 def check_model(model: Any) -> None:
@@ -111,13 +114,25 @@ def frozen_weights(role: str, source: Any, model: Model) -> Params:
     return dataclasses.replace(model, read_params=source.read_params).weights()
 
 
+def policies_of(model: Model, program: Program) -> Policies:
+    """The model's weights for each policy of the program. Its main one plays any that it lacks."""
+    main, others = model.weights(), {}
+    for name in program.other_policies:
+        if read := model.other_policy(name):
+            others[name] = dataclasses.replace(model, read_params=read).weights()
+        else:
+            _log.warning("`model` has no policy %r, so its main one plays it.", name)
+            others[name] = main
+    return Policies(main, others)
+
+
 def check_policies(weights: Any, config: ModelConfig, program: Program) -> None:
     """Raises unless there are weights for each policy that the program trains."""
     policies = as_policies(weights)
     if sorted(policies.others) != program.other_policies:
         raise UsageError(
             f"These roles train several policies ({', '.join(program.other_policies)} and the "
-            "main one). Only train() and the command `agentrl eval` keep weights for each."
+            "main one). Only train(), evaluate() and collect() keep weights for each."
         )
     for each in (policies.main, *policies.others.values()):
         check_weights(each, config)

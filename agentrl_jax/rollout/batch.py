@@ -15,8 +15,8 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.envs.reward import Score
+from agentrl_jax.estimators.call_credit import CALL_REWARD, HAS_CALL_REWARD
 from agentrl_jax.models.layers.truncation import NO_TRUNCATION, Truncation
-from agentrl_jax.rollout.call_rewards import CALL_REWARD, HAS_CALL_REWARD
 from agentrl_jax.rollout.starts import Start, start_at
 from agentrl_jax.runs.drawing import printable, tree_html
 from agentrl_jax.tree.tree import Decode, Tree

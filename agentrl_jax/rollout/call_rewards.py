@@ -4,11 +4,8 @@ import collections
 import statistics
 from collections.abc import Mapping
 
+from agentrl_jax.estimators.call_credit import CALL_REWARD, HAS_CALL_REWARD
 from agentrl_jax.rollout.turn import Turn
-
-# Annotations of a turn: its reward, and 1 if it has any.
-CALL_REWARD = "call_reward"
-HAS_CALL_REWARD = "has_call_reward"
 
 
 class CallRewards:

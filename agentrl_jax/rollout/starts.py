@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs.environment import Move
 from agentrl_jax.tree.tree import Tree
@@ -75,10 +73,7 @@ def start_at(tree: Tree, node: int, tokens: int) -> Start:
 
 def _segments(tree: Tree, node: int) -> list[list[int]]:
     """The runs of tokens that a turn sampled."""
-    tokens, sampled = tree.tokens[tree.span(node)], tree.sampled[tree.span(node)]
-    cuts = np.flatnonzero(np.diff(sampled)) + 1
-    runs = zip(np.split(tokens, cuts), np.split(sampled, cuts), strict=True)
-    return [run.tolist() for run, flags in runs if flags.any()]
+    return [tokens for is_sampled, tokens in tree.runs(node) if is_sampled]
 
 
 def _check(start: Start, vocab_size: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from agentrl_jax.runs import settings
@@ -70,9 +71,30 @@ def model_card(
     return "\n".join(["---", *header, "---", "", *body, ""])
 
 
+def merge_card(shares: Sequence[tuple[str, float]]) -> str:
+    """Of a weighted sum of models, from their names and shares. It names no folder."""
+    header = ["---", "library_name: transformers", "tags: [agentrl_jax, merge]", "---"]
+    listed = [{"model": _public_name(name), "share": share} for name, share in shares]
+    body = [
+        "# Models merged with agentrl_jax",
+        "",
+        "The weights are this sum, and keep the licences of its parts.",
+        "",
+        *(f"    {json.dumps(part)}" for part in listed),
+    ]
+    return "\n".join([*header, "", *body, ""])
+
+
+def _public_name(name: str) -> str:
+    return (
+        os.path.basename(os.path.abspath(name)) if os.path.exists(name) or "://" in name else name
+    )
+
+
 def _method(run: RunFolder, flags: dict[str, str]) -> str:
     if run.command() == "sft":
-        return "supervised"
+        objective = flags.get("objective", "likelihood")
+        return objective if objective in ("dpo", "kto") else "supervised"
     if not flags:
         return "unknown"
     method = flags.get("method", settings.IN_PYTHON)

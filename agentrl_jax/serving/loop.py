@@ -4,7 +4,17 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from agentrl_jax.agents.program import Finish, Program, Request, Result, RunJobs, Sample, Sampled
+from agentrl_jax.agents.program import (
+    EVALUATION,
+    Finish,
+    Mode,
+    Program,
+    Request,
+    Result,
+    RunJobs,
+    Sample,
+    Sampled,
+)
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.serving.completions import Segment
 from agentrl_jax.tools.executor import Executor
@@ -21,11 +31,13 @@ class Played(NamedTuple):
     counts: collections.Counter[str]
 
 
-def play(program: Program, server: Server, task: Task, tool_timeout: float) -> Played:
-    """Plays one episode, as in an evaluation."""
+def play(
+    program: Program, server: Server, task: Task, tool_timeout: float, mode: Mode = EVALUATION
+) -> Played:
+    """Plays one episode."""
     counts = collections.Counter[str]()
     contexts: list[list[int]] = [[]]  # For the prompt and each turn, its tokens and all it saw.
-    transition = program.start(task)
+    transition = program.start(task, mode)
     result: Result
     with Executor(workers=_WORKERS, timeout=tool_timeout) as executor:
         while True:

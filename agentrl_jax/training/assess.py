@@ -78,8 +78,6 @@ def _score_here(values: Values, setup: Setup, step: int | None) -> dict[str, Any
     options = {name: values[name] for name in names_of(EvalOptions, Sampling, EngineOptions)}
     program = setup.program(env, model)
     options["frozen"] = roles.frozen_roles(program, model)
-    if program.policies:
-        options["weights"] = roles.trained_policies(program, model, values["model"], step)
     return evaluate(model, program, tasks, **options)
 
 

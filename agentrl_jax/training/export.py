@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,17 @@ _OF_A_NEW_DISK = "lost+found"
 
 
 @dataclasses.dataclass(frozen=True)
-class ExportOptions(Options):
+class FileOptions(Options):
     dtype: str = option("float32", "The type of the exported weights.", choices=hardware.DTYPES)
-    adapter: bool = option(False, "Write a LoRA run as a PEFT adapter, and not as merged weights.")
-    policy: str = option(POLICY, "Of a run whose roles trained several policies, this one.")
     shard_mib: int = option(
         2048, "The size of one weight file, which bounds the memory that is needed.", low=1
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportOptions(FileOptions):
+    adapter: bool = option(False, "Write a LoRA run as a PEFT adapter, and not as merged weights.")
+    policy: str = option(POLICY, "Of a run whose roles trained several policies, this one.")
 
 
 def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any) -> dict[str, Any]:
@@ -77,10 +81,7 @@ def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any
         options["dtype"] = dtype_name(options["dtype"])
     export_options = build(ExportOptions, options)
     source = path_text(run_dir, "run_dir")
-    output = path_text(output, "output")
-    if "://" in output:
-        raise UsageError(f"`output={output}`: it must be a local folder.")
-    folder = expanded(output)
+    folder = local_output(output)
     if not RunFolder(source).command():
         huggingface.find_folder(source, "run_dir")  # So that a mistake names this argument.
     step = build(CheckpointOptions, options).choose(source)
@@ -91,14 +92,33 @@ def export(run_dir: str | os.PathLike, output: str | os.PathLike, **options: Any
     return {"output": str(folder), "step": step}
 
 
-def write_export(policy: Policy, output: Path, options: ExportOptions) -> None:
-    """Fills a hidden folder, and moves it to `output` once it is checked."""
+def local_output(output: str | os.PathLike) -> Path:
+    output = path_text(output, "output")
+    if "://" in output:
+        raise UsageError(f"`output={output}`: it must be a local folder.")
+    return expanded(output)
+
+
+def write_export(
+    policy: Policy,
+    output: Path,
+    options: ExportOptions,
+    *,
+    copied: Sequence[str] = (agent_file.AGENT_FILE, _CARD, _STORES),
+    card: str | None = None,
+) -> None:
+    """Fills a hidden folder, and moves it to `output` once it is checked.
+
+    The `copied` files are taken from the policy's folder. `card` replaces the usual model card.
+    """
     if options.adapter and not (policy.saved and policy.saved.config.lora_rank):
         raise UsageError("`adapter` needs a run that was trained with `lora_rank`.")
     try:
         _check_unused(output, policy)
         with _staged(output) as folder:
-            _write_all_but_weights(policy, folder, options)
+            _write_all_but_weights(policy, folder, options, copied)
+            if card:
+                (folder / _CARD).write_text(card, "utf-8")
             if policy.saved and options.adapter:
                 _write_adapter(policy.saved, folder, options.dtype)
             else:
@@ -141,9 +161,11 @@ def _staged(output: Path) -> Iterator[Path]:
             folder.replace(output)
 
 
-def _write_all_but_weights(policy: Policy, folder: Path, options: ExportOptions) -> None:
+def _write_all_but_weights(
+    policy: Policy, folder: Path, options: ExportOptions, copied: Sequence[str]
+) -> None:
     describe(policy, folder, options.dtype)
-    for name in (agent_file.AGENT_FILE, _CARD, _STORES):
+    for name in copied:
         if (policy.folder / name).exists():
             (folder / name).write_bytes((policy.folder / name).read_bytes())
     if policy.saved:

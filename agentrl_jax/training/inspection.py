@@ -7,9 +7,10 @@ from typing import Any
 
 from agentrl_jax.base.errors import UsageError, reading
 from agentrl_jax.base.options import Values, build
-from agentrl_jax.data.conversations import is_conversation, parse_conversation
+from agentrl_jax.data.conversations import HEADERS, PLAYED_IN, is_conversation
 from agentrl_jax.data.documents import TEXT_COLUMNS, own_paragraphs, parse_documents
 from agentrl_jax.data.drafts import has_question
+from agentrl_jax.data.examples import is_pair
 from agentrl_jax.data.records import Record, read_records
 from agentrl_jax.data.tables import column_key
 from agentrl_jax.data.tasks import (
@@ -23,7 +24,7 @@ from agentrl_jax.data.tasks import (
 from agentrl_jax.envs.options import EnvOptions
 from agentrl_jax.envs.recorded import refuse_lost
 from agentrl_jax.text.placeholders import placeholders
-from agentrl_jax.training.conversations import Shown, show_conversation
+from agentrl_jax.training.conversations import Shown, example_in, show_conversation
 from agentrl_jax.training.setup import Setup
 
 _SHOWN = 5
@@ -50,6 +51,8 @@ def describe_data(values: Values) -> dict[str, Any]:
     columns = build(ColumnOptions, values)
     with reading("eval_data"):
         first = next(_records(values))
+        if _is_for_sft(first, values):
+            return _describe_conversations(_records(values))
         if not columns.question_column and not has_question(first, columns):
             if is_conversation(first) or "messages" in first.fields:
                 return _describe_conversations(_records(values))
@@ -88,7 +91,7 @@ def is_meant_as_conversations(values: Values, data: Mapping[str, Any]) -> bool:
     Records that are also tasks count as tasks if an environment could score them.
     """
     if data["kind"] != "tasks" or not values["eval_data"]:
-        return data["kind"] == "conversations"
+        return data["kind"] in ("conversations", "pairs")
     can_be_scored = values["reward"] or data["blank_answers"] < data["n"]
     if build(EnvOptions, values).name and can_be_scored:
         return False
@@ -110,7 +113,7 @@ def _unnamed(columns: Sequence[str], values: Values) -> list[str]:
 
 
 def _records(values: Values) -> Iterator[Record]:
-    headers = (*build(ColumnOptions, values).headers, *TEXT_COLUMNS, "title")
+    headers = (*build(ColumnOptions, values).headers, *TEXT_COLUMNS, "title", *HEADERS)
     return read_records(values["eval_data"], headers)
 
 
@@ -121,9 +124,19 @@ def _is_document(record: Record) -> bool:
         return False
 
 
+def _is_for_sft(first: Record, values: Values) -> bool:
+    """Whether it is an episode, or a pair whose prompt no reward would make a task of."""
+    names_a_column = build(ColumnOptions, values).question_column
+    is_a_task = names_a_column or values["reward"] or values["answer_column"]
+    return PLAYED_IN in first.fields or (is_pair(first) and not is_a_task)
+
+
 def _describe_conversations(records: Iterable[Record]) -> dict[str, Any]:
-    conversations = [parse_conversation(record).messages for record in records]
-    return {"kind": "conversations", "n": len(conversations), "first": conversations[:_SHOWN]}
+    examples = [[x.messages for x in example_in(record).conversations] for record in records]
+    if len(examples[0]) > 1:
+        return {"kind": "pairs", "n": len(examples), "first": examples[:_SHOWN]}
+    first = [sides[0] for sides in examples[:_SHOWN]]
+    return {"kind": "conversations", "n": len(examples), "first": first}
 
 
 def _describe_documents(records: Iterable[Record]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
 from agentrl_jax.runs.folder import Fingerprints
 from agentrl_jax.runs.settings import IN_PYTHON
-from agentrl_jax.training import fingerprints, setup
+from agentrl_jax.training import fingerprints, loop, setup
 from agentrl_jax.training.models import LoraOptions, ModelOptions, dtype_name, load_model
 from agentrl_jax.training.options import RunOptions
 from agentrl_jax.training.settings import Command, recorded_settings, resolve, with_absolute_paths
@@ -116,7 +116,7 @@ class Launch:
         has_env: bool = True,
         other_bytes: int = 0,
         frozen: Mapping[str, Params] | None = None,
-    ) -> Evaluator | None:
+    ) -> loop.Evaluator | None:
         """Its KV pool leaves `other_bytes` of each device to other models. `frozen` is by role."""
         if not self.options.eval_every:
             if self.values["eval_data"]:
@@ -130,9 +130,10 @@ class Launch:
         program, engine = self.setup.program(env, self.model), build(EngineOptions, self.values)
         self._eval_tasks = tasks
         greedy = Sampling(temperature=0)
-        return Evaluator(
+        evaluator = Evaluator(
             self.model, program, tasks, greedy, engine, frozen=frozen, reserved_bytes=other_bytes
         )
+        return lambda state: evaluator(state.policies)
 
     def writer(self, *, has_env: bool = True, omitted: Collection[str] = ()) -> RunWriter:
         """The run folder, ready to be entered. Call it after `evaluator`.

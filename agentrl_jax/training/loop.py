@@ -47,7 +47,7 @@ class Trainer(Protocol):
 
 
 class Evaluator(Protocol):
-    def __call__(self, weights: Any) -> tuple[Record, list[Record]]:
+    def __call__(self, state: TrainState) -> tuple[Record, list[Record]]:
         """Returns the scores, and a record of each episode if it plays any."""
 
 
@@ -154,7 +154,7 @@ class Loop:
         assert self._evaluator
         step, keep_best = self._progress.step, self._options.keep_best
         with activity("evaluating"):
-            summary, predictions = self._evaluator(self._state.policies)
+            summary, predictions = self._evaluator(self._state)
         if predictions and hosts.is_first():
             with self._folder.writing():
                 self._folder.add_predictions(step, predictions)

@@ -1,6 +1,7 @@
 """From a model's name to a `Model` on its devices."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from agentrl_jax.runs.folder import RunFolder
 from agentrl_jax.runs.scores import best_steps, scores_by_step
 from agentrl_jax.runs.storage import write_whole
 from agentrl_jax.text.chat import TEXT_FILES
-from agentrl_jax.training.policy import Policy, open_policy
+from agentrl_jax.training.policy import Policy, open_policy, saved_policies
 
 _log = logging.getLogger(__name__)
 _IMAGE_FILES = (
@@ -154,7 +155,8 @@ def load_model(
         lora_rank=lora_rank, lora_alpha=lora_alpha, continue_adapter=continue_adapter
     )
     replicas = MeshReplicas.parse(options.mesh)
-    policy = open_policy(name, CheckpointOptions(step=step, best=best).choose(name))
+    step = CheckpointOptions(step=step, best=best).choose(name)
+    policy = open_policy(name, step)
     folder = expanded(name)
     settings = {
         "model": str(folder.resolve()) if folder.exists() else name,
@@ -173,7 +175,15 @@ def load_model(
         other_parts=policy.other_parts,
         folder=policy.folder,
         settings=settings,
+        other_policy=functools.partial(_reader_of, name, step, lora.continue_adapter),
     )
+
+
+def _reader_of(name: str, step: int | None, keeps_adapter: bool, policy: str) -> Any:
+    if policy not in saved_policies(name, step):
+        return None
+    opened = open_policy(name, step, policy=policy)
+    return opened.read_adapted if keeps_adapter else opened.read_shards
 
 
 def describe(model: Model | Policy, folder: epath.PathLike, dtype: str = "float32") -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from agentrl_jax.base.errors import UsageError
-from agentrl_jax.base.options import Options, option
+from agentrl_jax.base.options import Options, names_of, option, report_unread
 
 _SCORE_NAME = r"(eval_)?(loss|(by_benchmark\.|by_source\..+\.)?(em|f1|reward(_.+)?))"
 
@@ -61,3 +61,31 @@ class TrainOptions(Options):
 @dataclasses.dataclass(frozen=True)
 class SftOptions(Options):
     prompts_per_step: int = option(8, "The examples in each step, which is one update.", low=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class PreferenceOptions(Options):
+    beta: float = option(
+        0.1, "For DPO and KTO. The larger it is, the closer the model stays to its start.", low=1e-6
+    )
+    desirable_weight: float = option(1.0, "For KTO, the weight of a true label.", low=0)
+    undesirable_weight: float = option(1.0, "For KTO, the weight of a false label.", low=0)
+    balance_labels: bool = option(
+        False, "For KTO, scale the second weight by the number of true labels over false ones."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveOptions(PreferenceOptions):
+    objective: str = option(
+        "likelihood",
+        "What is minimised. The last three need records with a weight, pairs, and labels. Under "
+        "dpo and kto, the default `learning_rate` is 1e-6.",
+        choices=("likelihood", "weighted", "dpo", "kto"),
+    )
+
+    def refuse_unread(self) -> None:
+        read = {"dpo": {"beta"}, "kto": names_of(PreferenceOptions)}.get(self.objective, set())
+        for name in sorted(names_of(PreferenceOptions) - read):
+            if getattr(self, name) != getattr(PreferenceOptions, name):
+                report_unread(f"`objective={self.objective}` does not read `{name}`.")

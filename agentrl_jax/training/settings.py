@@ -31,7 +31,7 @@ from agentrl_jax.runs.folder import ADJUSTABLE, RunFolder
 from agentrl_jax.training import setup
 from agentrl_jax.training.fingerprints import TRAINED_ON
 from agentrl_jax.training.models import LoraOptions, ModelOptions
-from agentrl_jax.training.options import RunOptions, SftOptions, TrainOptions
+from agentrl_jax.training.options import ObjectiveOptions, RunOptions, SftOptions, TrainOptions
 from agentrl_jax.training.recorded_task import CODE_SETTINGS, show_what_will_run, task_to_train_on
 from agentrl_jax.training.tracking import TrackingOptions
 
@@ -52,11 +52,13 @@ SFT_GROUPS: tuple[type[Options], ...] = (
     *_MODEL_AND_TASK,
     RunOptions,
     SftOptions,
+    ObjectiveOptions,
     *_UPDATE,
     EngineOptions,
     TrackingOptions,
 )
 SFT_DEFAULTS: Values = {"learning_rate": 2e-5}
+_OF_OBJECTIVE: dict[Any, Values] = {"dpo": {"learning_rate": 1e-6}, "kto": {"learning_rate": 1e-6}}
 
 _PATHS = ("model", "train_data", "eval_data", "corpus", "teacher")
 
@@ -105,7 +107,7 @@ def resolve(
         values = defaults | with_preset(given) | task_to_train_on(given, has_tasks=has_tasks)
         values = presets.with_own_defaults(values, given)
     else:
-        values = defaults | given
+        values = defaults | _OF_OBJECTIVE.get(given.get("objective"), {}) | given
     require(values, "model")
     return values | {"run_dir": str(run.path)}, run
 

@@ -193,8 +193,8 @@ class Setup:
     def _split(self, setting: str) -> tuple[Environment, Tasks]:
         """The environment and the tasks for "train_data" or "eval_data"."""
         shown = self._shown_as[setting]
-        if self._name == "lookup" and _lists_tasks(self._values[setting]):
-            raise UsageError(f"`env=lookup` generates its own world. Remove `{shown}`.")
+        if self._name in ("lookup", "searchgym") and _lists_tasks(self._values[setting]):
+            raise UsageError(f"`env={self._name}` generates its own world. Remove `{shown}`.")
         tasks = self._load(setting)
         if tasks is None:
             env = None if self._name in ("search", "math") else self._make_env(None)

@@ -1,6 +1,5 @@
 """Supervised training, through the same packed update."""
 
-import collections
 import dataclasses
 import functools
 import os
@@ -15,35 +14,35 @@ from agentrl_jax.base.errors import UsageError, reading
 from agentrl_jax.base.options import build, keeping_warnings, setting_warnings
 from agentrl_jax.base.progress import shown_by_default
 from agentrl_jax.data.conversations import NoConversation
+from agentrl_jax.data.examples import Example
 from agentrl_jax.data.order import shuffled
 from agentrl_jax.data.stream import draw
-from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.options import EnvOptions
 from agentrl_jax.evaluation.evaluator import Evaluation
 from agentrl_jax.learner.learner import Learner
 from agentrl_jax.learner.objective import Likelihood, Objective
 from agentrl_jax.learner.scoring import Scorer
 from agentrl_jax.learner.state import TrainState
-from agentrl_jax.models.decoder import Params
-from agentrl_jax.rollout.batch import Batch, Rollout
+from agentrl_jax.training import offline
 from agentrl_jax.training.checkpoints import Progress
 from agentrl_jax.training.conversations import (
     Renderer,
     make_renderer,
     read_conversations,
+    read_examples,
     settings_with_conversations,
 )
+from agentrl_jax.training.examples import TOO_LONG_HINT, batch_of, chain
 from agentrl_jax.training.launch import Launch
-from agentrl_jax.training.loop import Loop, StepResult
-from agentrl_jax.training.options import SftOptions
+from agentrl_jax.training.loop import Evaluator, Loop, StepResult, Trainer
+from agentrl_jax.training.options import ObjectiveOptions, SftOptions
 from agentrl_jax.training.settings import SFT
-from agentrl_jax.tree.tree import Node, Tree
-from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, ROOT
+from agentrl_jax.tree.tree import Tree
 
 Examples = Callable[[int], Sequence[Span] | None]  # By position. None, if it is too long.
+_Assembled = tuple[Trainer, Callable[[], Evaluator]]  # And what makes its validation.
 _OBJECTIVE = Objective((Likelihood(),), "token-mean")
 _REPORTED = ("loss", "grad_norm", "skipped_updates", "packed_tokens")
-_HINT = "Raise `max_turns`, `max_prompt_tokens` or `max_response_tokens`."
 _TREES_AT_ONCE = 256  # Of a validation, whose outputs stay on the devices until all are there.
 
 
@@ -59,13 +58,16 @@ def supervise(
     """Trains a model on examples, as `agentrl sft` does, and to the same weights.
 
         supervise("Qwen/Qwen3-4B", None, "conversations.jsonl", run_dir="out/warm", steps=200)
+        supervise("out/warm", None, "pairs.jsonl", run_dir="out/dpo", steps=100, objective="dpo")
 
     Args:
       model, run_dir, steps: as for `train`.
       env: an `Environment` or its name. None is enough for conversations.
       tasks: a file of conversations. Or tasks as for `train`, for which `env` scripts its
         demonstrations. None, if it also generates them.
-      **options: any flag of `agentrl sft`, but for those that choose devices and hosts.
+      **options: any flag of `agentrl sft`, but for those that choose devices and hosts. With
+        `objective` as "weighted", "dpo" or "kto", the file's records have a weight, are pairs,
+        or have a label.
 
     Returns:
       The metrics of the last step, with its "step" and the "run_dir".
@@ -77,35 +79,63 @@ def supervise(
 
 
 def _supervise(launch: Launch) -> dict[str, Any]:
-    batch_size = build(SftOptions, launch.values).prompts_per_step
-    limits = build(Limits, launch.values)
+    objective = build(ObjectiveOptions, launch.values)
+    objective.refuse_unread()
     has_env = bool(build(EnvOptions, launch.values).name)
     setup = launch.setup if has_env else None
-    with_conversations = settings_with_conversations(launch.values, setup)
+    in_files = settings_with_conversations(launch.values, setup)
     renderer = functools.cache(lambda: make_renderer(setup, launch.values, launch.model))
-    if "train_data" in with_conversations:
-        examples = _conversations(launch, renderer)
-    elif has_env:
-        examples = _demonstrations(launch)
-    else:
-        raise UsageError(
-            "Pass `env` to train on its demonstrations, or `train_data` with conversations."
-        )
-    trainer = Supervise(
-        learner=launch.learner(_OBJECTIVE),
-        examples=examples,
-        batch_size=batch_size,
-        response_limit=limits.max_response_tokens,
-        optimizer_args=launch.optimizer_args,
-    )
+    assemble = _on_likelihood if objective.objective == "likelihood" else _offline
+    trainer, validation = assemble(launch, renderer, "train_data" in in_files)
     evaluator: Any
-    if launch.options.eval_every and "eval_data" in with_conversations:
-        evaluator = _validation(launch, renderer(), trainer.learner.scorer)
+    if launch.options.eval_every and "eval_data" in in_files:
+        evaluator = validation()
     elif launch.options.eval_every and not has_env:
         raise UsageError("`eval_every` needs an `env`, or conversations as `eval_data`.")
     else:
         evaluator = launch.evaluator(has_env=has_env)
     return Loop(trainer, launch.writer(has_env=has_env), launch.options, evaluator).run("sft")
+
+
+def _on_likelihood(launch: Launch, renderer: Callable[[], Renderer], has_file: bool) -> _Assembled:
+    batch_size = build(SftOptions, launch.values).prompts_per_step
+    response_limit = build(Limits, launch.values).max_response_tokens
+    if has_file:
+        examples = _conversations(launch, renderer)
+    elif build(EnvOptions, launch.values).name:
+        examples = _demonstrations(launch)
+    else:
+        raise UsageError(
+            "Pass `env` to train on its demonstrations, or `train_data` with conversations."
+        )
+    learner = launch.learner(_OBJECTIVE)
+    trainer = Supervise(learner, examples, batch_size, response_limit, launch.optimizer_args)
+    return trainer, lambda: _validation(launch, renderer(), learner.scorer)
+
+
+def _offline(launch: Launch, renderer: Callable[[], Renderer], has_file: bool) -> _Assembled:
+    options = build(ObjectiveOptions, launch.values)
+    batch_size = build(SftOptions, launch.values).prompts_per_step
+    response_limit = build(Limits, launch.values).max_response_tokens
+    if not has_file:
+        raise UsageError(f"`objective={options.objective}` needs a file as `train_data`.")
+    if options.objective == "kto" and batch_size < 2:
+        raise UsageError("KTO compares examples, so `prompts_per_step` must be at least 2.")
+    training = _checked_examples(launch, renderer, "train_data")
+    learner = launch.learner(offline.objective_of(options))
+    loss = offline.loss_of(options, training)
+
+    def stream(examples: Sequence[Example]) -> offline.Examples:
+        order = {"batch_size": batch_size, "seed": launch.options.seed}
+        return offline.Examples(examples, renderer(), learner.scorer, **order)
+
+    def validation() -> offline.OfflineValidation:
+        held_out = _checked_examples(launch, renderer, "eval_data")
+        return offline.OfflineValidation(stream(held_out), loss)
+
+    examples = stream(training)
+    trainer = offline.Offline(learner, examples, loss, response_limit, launch.optimizer_args)
+    return trainer, validation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +150,7 @@ class Supervise:
 
     def step(self, state: TrainState, progress: Progress) -> StepResult:
         step, began = progress.step + 1, time.perf_counter()
-        examples, position = draw(self.examples, progress.position, self.batch_size, _HINT)
+        examples, position = draw(self.examples, progress.position, self.batch_size, TOO_LONG_HINT)
         batch = batch_of([chain(spans) for spans in examples], self.response_limit)
         minibatches = self.learner.pack(batch, trees=self.batch_size)
         if not minibatches:
@@ -145,35 +175,15 @@ class ValidationLoss:
     trees: Sequence[Tree]
     overlong: int
 
-    def __call__(self, weights: Params) -> Evaluation:
+    def __call__(self, state: TrainState) -> Evaluation:
         total = 0.0
         for first in range(0, len(self.trees), _TREES_AT_ONCE):
             trees = self.trees[first : first + _TREES_AT_ONCE]
-            for logprobs in self.scorer.trees(weights, trees, temperature=1.0):
+            for logprobs in self.scorer.trees(state.policy, trees, temperature=1.0):
                 total -= float(logprobs.sum())
         tokens = sum(int(tree.sampled.sum()) for tree in self.trees)
         counts = {"conversations": len(self.trees), "overlong_examples": self.overlong}
         return Evaluation({"loss": total / tokens, **counts}, predictions=[])
-
-
-def chain(spans: Sequence[Span]) -> Tree:
-    """A tree of one path. The first span is its prompt."""
-    nodes = [Node(NO_PARENT), Node(ROOT)]
-    nodes[ROOT].add_given(spans[0].tokens)
-    for span in spans[1:]:
-        if span.fresh:
-            nodes.append(Node(len(nodes) - 1, context=NO_CONTEXT))
-        if span.trained:
-            nodes[-1].add_sampled(span.tokens, [0.0] * len(span.tokens))
-        else:
-            nodes[-1].add_given(span.tokens)
-    return Tree.build(dict(enumerate(nodes)), len(nodes))
-
-
-def batch_of(trees: Sequence[Tree], response_limit: int, temperature: float = 1.0) -> Batch:
-    """A batch of trees that were not sampled."""
-    rollouts = tuple(Rollout(Task("", ()), tree, {}, {}) for tree in trees)
-    return Batch(rollouts, {}, collections.Counter(), temperature, response_limit)
 
 
 def _demonstrations(launch: Launch) -> Examples:
@@ -205,11 +215,21 @@ def _conversations(launch: Launch, renderer: Callable[[], Renderer]) -> Examples
     return lambda position: renderer().spans(conversation_at(position))
 
 
+def _checked_examples(
+    launch: Launch, renderer: Callable[[], Renderer], setting: str
+) -> list[Example]:
+    examples = read_examples(launch.values, setting)
+    with reading(setting):
+        for conversation in (each for example in examples for each in example.conversations):
+            renderer().transcriber.check(conversation)
+    return examples
+
+
 def _validation(launch: Launch, renderer: Renderer, scorer: Scorer) -> ValidationLoss:
     conversations = read_conversations(launch.values, "eval_data")
     with reading("eval_data"):
         rendered = [renderer.spans(conversation) for conversation in conversations]
     trees = [chain(spans) for spans in rendered if spans]
     if not trees:
-        raise UsageError(f"Every conversation of `eval_data` is too long. {_HINT}")
+        raise UsageError(f"Every conversation of `eval_data` is too long. {TOO_LONG_HINT}")
     return ValidationLoss(scorer, trees, overlong=len(rendered) - len(trees))

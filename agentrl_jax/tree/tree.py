@@ -163,6 +163,17 @@ class Tree:
         """Those of [T] `values` that belong to the tokens that `node` sampled."""
         return values[self.span(node)][self.sampled[self.span(node)]]
 
+    def sampled_places(self, node: int) -> np.ndarray:
+        """Where the tokens that `node` sampled lie in the buffer."""
+        return self.start[node] + np.flatnonzero(self.sampled[self.span(node)])
+
+    def runs(self, node: int) -> list[tuple[bool, list[int]]]:
+        """A node's tokens in runs, each with whether it was sampled."""
+        tokens, sampled = self.tokens[self.span(node)], self.sampled[self.span(node)]
+        cuts = np.flatnonzero(np.diff(sampled)) + 1
+        parts = zip(np.split(sampled, cuts), np.split(tokens, cuts), strict=True)
+        return [(bool(flags[0]), ids.tolist()) for flags, ids in parts if len(ids)]
+
     def path_length(self, node: int) -> int:
         """Tokens from the start of the prompt to the end of `node`."""
         return int(self.length[list(self.paths[node])].sum())
@@ -241,14 +252,7 @@ class Tree:
         )
 
     def _parts(self, node: int, decode: Decode) -> list[dict[str, Any]]:
-        tokens = self.tokens[self.span(node)]
-        sampled = self.sampled[self.span(node)]
-        cuts = np.flatnonzero(np.diff(sampled)) + 1
-        return [
-            {"sampled": bool(flags[0]), "text": decode(ids.tolist())}
-            for ids, flags in zip(np.split(tokens, cuts), np.split(sampled, cuts), strict=True)
-            if len(ids)
-        ]
+        return [{"sampled": sampled, "text": decode(ids)} for sampled, ids in self.runs(node)]
 
 
 def turns_of(nodes: Mapping[int, Node], slots: int) -> Turns:

@@ -6,9 +6,9 @@ reply always comes in training, and the limit stays.
 """
 
 import dataclasses
-import random
 
 from harness import evaluate, main, mean_of, warm_start, with_stages
+from toys import rough_answer, sum_task
 
 import agentrl_jax as arl
 from agentrl_jax.envs import Environment, Move, Task
@@ -71,14 +71,13 @@ def sums(**columns):
     """Two numbers from 10 to 13. Half of the demonstrations ask. A third of the rest are right."""
 
     def generate(name):
-        first, second = random.Random(name).choices(range(10, 14), k=2)
-        return Task(f"{first}+{second}?", (str(first + second),), columns=columns)
+        return dataclasses.replace(sum_task(name), columns=columns)
 
     def demonstrate(task, rng):
         (answer,) = task.answers
         if rng.random() < 0.5:
             return [Move("ask", {"questions": task.question[:-1]}), Move(answer=answer)]
-        return [Move(answer=str(int(answer) + rng.choice([0, 0, -2, -1, 1, 2])))]
+        return [Move(answer=rough_answer(task, rng))]
 
     return Environment(
         tools=[ask],

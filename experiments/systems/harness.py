@@ -2,7 +2,10 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
+import random
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -20,34 +23,80 @@ TRAINING = {"prompts_per_step": 16, "learning_rate": 1.5e-3, "log_trees": 1}
 HELD_OUT = 256
 
 
-def warm_start(name, env, *, steps, model=None, max_turns=8):
-    """A model that has imitated the environment's demonstrations. All seeds share it."""
+def warm_start(name, env, *, steps, model=None, words=WORDS, examples=None, **limits):
+    """A model that has imitated `examples`, or else the demonstrations. All seeds share it."""
     folder = OUT / "models" / name
     if not (folder / "export").exists():
         if not model and not (folder / "untrained").exists():
-            arl.testing.tiny_model(folder / "untrained", WORDS)
+            arl.testing.tiny_model(folder / "untrained", words)
         arl.supervise(
             model or folder / "untrained",
             env,
-            None,
+            write_records(folder / "examples.jsonl", examples) if examples else None,
             run_dir=folder / "run",
             steps=steps,
             prompts_per_step=32,
             learning_rate=3e-3,
             warmup_steps=20,
             save_every=steps,
-            max_turns=max_turns,
-            **LIMITS | RUN,
+            **LIMITS | RUN | {"max_turns": 8} | limits,
         )
         arl.export(folder / "run", folder / "export")
     return folder / "export"
 
 
+def warm_start_on(name, converse, *, steps, words=WORDS):
+    """The same on conversations. `converse(rng)` gives a user's texts and the replies, in turn."""
+    rng = random.Random(name)
+    examples = ({"messages": in_turn(*converse(rng))} for _ in range(32 * steps))
+    return warm_start(name, None, steps=steps, words=words, examples=examples)
+
+
+def in_turn(*texts):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
+
+
+def write_records(file, records):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
+
+
+def words_in(env, demonstrations=200):
+    """The words and numbers of an environment's tasks and moves, for a model's vocabulary."""
+    texts = []
+    for task in arl.load_tasks(env).batch(1, size=demonstrations):
+        for move in env.demonstrate(task, random.Random(0)):
+            texts += [task.question, move.thought, move.answer or "", str(move.arguments)]
+            texts += [f"<{move.tool}> </{move.tool}>"] if move.tool else []
+    return sorted(set(re.findall(r"</?\w+>|\w+", " ".join(texts))))
+
+
+def load(model):
+    return arl.load_model(model, dtype="float32", mesh="data=1")
+
+
+def episodes(model, env, tasks=None, **options):
+    """For each sampled episode its records, with labels. A program has one for each reply."""
+    options = ENGINE | LIMITS | {"layout": "labels", "samples": 1} | options
+    records = arl.collect(load(model), env, tasks, **options)["records"]
+    grouped = itertools.groupby(records, key=lambda record: (record["task"], record["sample"]))
+    return [list(own) for _, own in grouped]
+
+
+def asked(record):
+    return record["prompt"][-1]["content"]
+
+
+def replied(record):
+    return record["completion"][-1]["content"]
+
+
 def evaluate(model, env, tasks=None, **options):
     """The scores of sampled episodes, by default on held-out tasks."""
-    model = arl.load_model(model, dtype="float32", mesh="data=1")
     tasks = tasks or arl.load_tasks(env, limit=HELD_OUT)
-    return arl.evaluate(model, env, tasks, **ENGINE | LIMITS | {"temperature": 1} | options)
+    return arl.evaluate(load(model), env, tasks, **ENGINE | LIMITS | {"temperature": 1} | options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +115,21 @@ class Trial:
         )
         lines = (self.folder / "metrics.jsonl").read_text().splitlines()
         return [json.loads(line) for line in lines]
+
+    def in_rounds(self, model, gather, **options):
+        """Returns each round's summary. `gather(model, seed)` gets a new seed in each round."""
+        options = LIMITS | RUN | {"prompts_per_step": 32, "learning_rate": 1e-3} | options
+        return arl.train_in_rounds(
+            model,
+            lambda round: gather(round.model, 100 * self.seed + round.number),
+            run_dir=self.folder,
+            seed=self.seed,
+            **options,
+        )
+
+    def part(self, name):
+        """A trial for one of several trainings."""
+        return dataclasses.replace(self, folder=self.folder / name)
 
     def stores(self):
         """The entries of the run's text stores, as its export has them."""

@@ -121,3 +121,14 @@ def random_doors(**settings):
 def search(task: Task, query: str) -> str:
     """Shows the value of a name."""
     return task.columns["facts"].get(query, "unknown")
+
+
+def sum_task(name):
+    """Two numbers from 10 to 13."""
+    first, second = random.Random(name).choices(range(10, 14), k=2)
+    return Task(f"{first}+{second}?", (str(first + second),))
+
+
+def rough_answer(task, rng):
+    """It is right a third of the time."""
+    return str(int(task.answers[0]) + rng.choice([0, 0, -2, -1, 1, 2]))

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests.conformance import test_family, test_systems, test_vectors
+from tests.conformance import test_family, test_systems, test_teams, test_vectors
 
-MODULES = test_family, test_systems, test_vectors
+MODULES = test_family, test_systems, test_teams, test_vectors
 OUR_VECTORS = Path(__file__).resolve().parents[1] / "vectors"
 
 

@@ -18,7 +18,7 @@ from agentrl_jax.learner.minibatch import make_minibatch
 from agentrl_jax.methods.presets import preset
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.text.answer_formats import paper_answer
-from agentrl_jax.training.supervise import batch_of
+from agentrl_jax.training.examples import batch_of
 from agentrl_jax.tree.packing import pack
 from agentrl_jax.tree.tree import Node, Tree, fork_point
 

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import tokenizers
 
-from agentrl_jax.envs import Environment, Move, Task
+from agentrl_jax.envs import Environment, Move, Role, Task
 from tests import toys
 
 ABSTENTION = "i dont know"
@@ -74,4 +74,16 @@ ENV = Environment(
     annotate=annotate,
     hint=lambda task: "b",
     feedback=lambda task, episode: "No.",
+)
+
+
+def _two_roles(task, team):
+    first, second = team.ask("first", task.question), team.ask("second", task.question)
+    return sum(f"{first.text}{second.text}".encode()) % 7
+
+
+TEAM = Environment(
+    program=_two_roles,
+    roles={"first": Role(max_tokens=3), "second": Role(max_tokens=3)},
+    generate=ENV.generate,
 )

@@ -17,8 +17,8 @@ from agentrl_jax.models.layers.logprobs import capped
 from agentrl_jax.parallel.replicas import unstack
 from agentrl_jax.planning.bench.workloads import FixedRules, Workload
 from agentrl_jax.rollout.growth import Growth
+from agentrl_jax.training.examples import chain
 from agentrl_jax.training.policy import open_policy
-from agentrl_jax.training.supervise import chain
 from agentrl_jax.tree.packing import pack
 from tests import families, toys
 from tests.commands import agentrl, host_params

@@ -79,6 +79,6 @@ def test_the_sql_agent_goes_from_conversations_to_an_export(tmp_path):
     assert scores["n"] == 16
     assert scores["failed_episodes"] == 0
     assert scores["tool_calls"] > 0
-    assert scores["reward_right"] > 0
+    assert scores["reward"] > 0
     agent = json.loads((tmp_path / "out/sql_export/agent.json").read_text())
     assert "{schema}" in json.dumps(agent)

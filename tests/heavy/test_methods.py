@@ -24,6 +24,7 @@ SMALL |= {"max_grad_norm": 1e-9, "learning_rate": 0.3, "weight_decay": 0}
 CRITIC = {"critic_learning_rate": 3, "steps": 2}, {"critic_learning_rate": 0}
 TURNS = {}, {"step_weight": 0}
 TAUGHT = {"teacher": "teacher"}
+TEAM = {"env": "tests.heavy.letters:TEAM", "chains": 2, "prompts_per_step": 4}
 NO_STAGE = {"stage": "none"}
 
 
@@ -85,6 +86,8 @@ MECHANISMS = {
     "dgpo": ("gradient", TAUGHT | {"stage_args": '{"guidance": 1}'}, {"stage_args": "{}"}),
     "dagger": ("gradient", labels(1) | {"steps": 2}, labels(10**9)),
     "trace": ("gradient", {"steps": 2}, {"stage_args": '{"predictor_rate": 0}'}),
+    "magrpo": ("gradient", TEAM, {"stage_args": '{"cross": true}'}),
+    "unitymas": ("gradient", TEAM | CRITIC[0], CRITIC[1]),
 }
 
 

@@ -10,7 +10,7 @@ from agentrl_jax.agents.hosted import scoring
 from agentrl_jax.agents.hosted.driving import Driver, Stop
 from agentrl_jax.agents.hosted.history import Exchange, History, Text
 from agentrl_jax.agents.hosted.session import Ending
-from agentrl_jax.agents.hosted.transcript import Transcript, conversation_key
+from agentrl_jax.agents.hosted.transcript import Transcript, as_conversation, conversation_key
 from agentrl_jax.agents.limits import Limits
 from agentrl_jax.agents.program import (
     CONTINUE,
@@ -146,6 +146,9 @@ class Hosted(Program):
             calls=history.episode.calls + (1 if calls else 0),
             response_tokens=history.episode.response_tokens + len(sampled.tokens),
         )
+        if history.mode.keeps_requests:
+            answered = {"speaker": asked.role, **as_conversation(request, reply)}
+            history = history.with_episode(requests=(*history.episode.requests, answered))
         history = dataclasses.replace(
             history.with_exchange(Exchange(asked.key, asked.seconds, reply)),
             texts=(*history.texts, Text(asked.weights, tokens)),

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentrl_jax.agents.hosted.exchange import Call, Message, Reply, Request
 from agentrl_jax.agents.program import Sampled
@@ -125,6 +125,25 @@ def conversation_key(request: Request, reply: Reply) -> Hashable:
     """Under which the tokens of a reply are `Known`."""
     keys = tuple(message.key for message in (*request.messages, reply.message))
     return request.tools_json, keys
+
+
+def as_conversation(request: Request, reply: Reply) -> dict[str, Any]:
+    """The "messages" and the "tools" of a request and its reply, in OpenAI's layout."""
+    messages = [_in_openai_layout(message) for message in (*request.messages, reply.message)]
+    if reply.reasoning:
+        messages[-1]["reasoning_content"] = reply.reasoning
+    return {"messages": messages, "tools": [tool._asdict() for tool in request.tools]}
+
+
+def _in_openai_layout(message: Message) -> dict[str, Any]:
+    laid_out: dict[str, Any] = {"role": message.role, "content": message.text}
+    if message.call_id:
+        laid_out["tool_call_id"] = message.call_id
+    for call in message.calls:
+        function = {"name": call.name, "arguments": dict(call.arguments)}
+        entry = {"id": call.id, "type": "function", "function": function}
+        laid_out.setdefault("tool_calls", []).append(entry)
+    return laid_out
 
 
 def reply_id(number: int) -> str:

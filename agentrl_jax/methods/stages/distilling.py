@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from agentrl_jax.base.errors import UsageError
+from agentrl_jax.envs.environment import leaves_of
+from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.learner.objective import CriticError, Objective
 from agentrl_jax.methods.stages.named import NamedStage, need_chains, positive
-from agentrl_jax.methods.stages.signals import CriticValue
-from agentrl_jax.methods.stages.stage import Context, Grow, Situation
+from agentrl_jax.methods.stages.stage import Context, Grow, Situation, lacking
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout
 from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.tree.tree import Tree
@@ -103,7 +104,9 @@ class GuidedCritic(_AfterTeacher):
 
     def check(self, situation: Situation) -> None:
         super().check(situation)
-        CriticValue().check(situation)
+        roles = [role for env in leaves_of(situation.env) for role in env.roles.values()]
+        if any(role.policy != POLICY for role in roles):
+            raise lacking("roles that share one policy")
 
     def apply(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any]:
         weights = context.train_state.with_critic
@@ -173,8 +176,7 @@ def _turn_factors(tree: Tree, evenness: float) -> np.ndarray:
 
 
 def _places_by_turn(tree: Tree, leaf: int) -> Sequence[np.ndarray]:
-    places = np.arange(len(tree.tokens))
-    return [tree.at_sampled(node, places) for node in tree.paths[leaf][1:]]
+    return [tree.sampled_places(node) for node in tree.paths[leaf][1:]]
 
 
 def _is_trained(tree: Tree) -> np.ndarray:

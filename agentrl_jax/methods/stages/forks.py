@@ -136,8 +136,7 @@ def _start(rollout: Rollout, fork: Fork) -> Any:
 
 
 def _sampled_places(tree: Tree, leaf: int) -> np.ndarray:
-    places = np.arange(len(tree.tokens))
-    return np.concatenate([tree.at_sampled(node, places) for node in tree.paths[leaf]])
+    return np.concatenate([tree.sampled_places(node) for node in tree.paths[leaf]])
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ from agentrl_jax.methods.stages.stage import Context, Stage, Update
 from agentrl_jax.rollout.batch import Batch, Rollout
 from agentrl_jax.tree.tree import Tree
 
-_REPORTED = ("loss", "grad_norm", "kl", "clip_fraction", "logprob_gap", "updates", "packed_tokens")
+_REPORTED = {"loss", "value_loss", "grad_norm", "kl", "clip_fraction", "logprob_gap"}
+_REPORTED |= {"updates", "packed_tokens"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class EachPolicy(Stage):
         def update_each(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
             states, by_policy = {}, {}
             for name in (POLICY, *state.others):
-                own = batch.with_trees([self._only(name, rollout) for rollout in batch])
+                own = batch.with_trees([only_of(name, x, self.policies) for x in batch])
                 states[name], by_policy[name] = update(state.of(name), own)
             main = states.pop(POLICY)
             others = {name: other._replace(reference=None) for name, other in states.items()}
@@ -37,15 +38,16 @@ class EachPolicy(Stage):
 
         return update_each
 
-    def _only(self, policy: str, rollout: Rollout) -> Tree:
-        """The tree in which the tokens of all other policies count as given."""
-        tree = rollout.tree
-        sampled = np.zeros_like(tree.sampled)
-        for role in rollout.roles:
-            if self.policies.get(role, POLICY) == policy:
-                for node in rollout.turns_of(role):
-                    sampled[tree.span(node)] = tree.sampled[tree.span(node)]
-        return dataclasses.replace(tree, sampled=sampled)
+
+def only_of(policy: str, rollout: Rollout, policies: Mapping[str, str]) -> Tree:
+    """The tree in which the tokens of all other policies count as given."""
+    tree = rollout.tree
+    sampled = np.zeros_like(tree.sampled)
+    for role in rollout.roles:
+        if policies.get(role, POLICY) == policy:
+            for node in rollout.turns_of(role):
+                sampled[tree.span(node)] = tree.sampled[tree.span(node)]
+    return dataclasses.replace(tree, sampled=sampled)
 
 
 def _together(by_policy: Mapping[str, Metrics]) -> Metrics:
@@ -55,5 +57,7 @@ def _together(by_policy: Mapping[str, Metrics]) -> Metrics:
         metrics[name] = sum(each[name] for each in by_policy.values())
     for policy, each in by_policy.items():
         if policy != POLICY:
-            metrics |= {f"policy_{policy}_{name}": each[name] for name in _REPORTED}
+            metrics |= {
+                f"policy_{policy}_{name}": x for name, x in each.items() if name in _REPORTED
+            }
     return metrics

@@ -8,11 +8,11 @@ import numpy as np
 
 from agentrl_jax.base.copies import detached
 from agentrl_jax.base.errors import Halt, UsageError, blamed
-from agentrl_jax.envs.environment import leaves_of
 from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.methods.credit import SIGNAL
 from agentrl_jax.methods.stages import probes
 from agentrl_jax.methods.stages.named import need_own_prompt
+from agentrl_jax.methods.stages.policies import only_of
 from agentrl_jax.methods.stages.stage import Context, Situation, Stage, lacking
 from agentrl_jax.parallel import hosts
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch
@@ -98,23 +98,20 @@ class HintEvidence(Stage):
 
 @dataclasses.dataclass(frozen=True)
 class CriticValue(Stage):
-    """The value head's value at the last token before each turn."""
-
-    def check(self, situation: Situation) -> None:
-        roles = [role for env in leaves_of(situation.env) for role in env.roles.values()]
-        if any(role.policy != POLICY for role in roles):
-            raise lacking("roles that share one policy, since it has one critic")
+    """The value at the last token before each turn, from the head of the policy that took it."""
 
     def apply(self, batch: Batch, state: Any, context: Context) -> tuple[Batch, Any]:
-        weights = context.train_state.with_critic
-        scored = context.scorer.trees(weights, batch.trees, batch.temperature, "values")
-        columns = []
-        for tree, by_token in zip(batch.trees, scored, strict=True):
-            by_turn = np.zeros(len(tree.parent), np.float32)
-            for node in tree.paths:
-                if tree.sampled_counts[node]:
-                    by_turn[node] = tree.at_sampled(node, by_token)[0]
-            columns.append(by_turn)
+        columns = [np.zeros(len(tree.parent), np.float32) for tree in batch.trees]
+        for policy in (POLICY, *context.train_state.others):
+            weights = context.train_state.of(policy).with_critic
+            trees = batch.trees
+            if context.train_state.others:
+                trees = [only_of(policy, rollout, context.rules.policies) for rollout in batch]
+            scored = context.scorer.trees(weights, trees, batch.temperature, "values")
+            for tree, by_token, by_turn in zip(trees, scored, columns, strict=True):
+                for node in tree.paths:
+                    if len(values := tree.at_sampled(node, by_token)):
+                        by_turn[node] = values[0]
         return batch.with_column("per_turn", SIGNAL, columns), state
 
 
