@@ -15,6 +15,7 @@ from agentrl_jax.learner.learner import LearnerOptions
 from agentrl_jax.learner.optimizers import OptimizerOptions
 from agentrl_jax.rollout.options import EngineOptions
 from agentrl_jax.rollout.sampling import Sampling
+from agentrl_jax.studies.options import without
 from agentrl_jax.training import setup
 from agentrl_jax.training.assess import assess
 from agentrl_jax.training.collect import CollectOptions, collect
@@ -41,7 +42,7 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
     build(DeviceOptions, given).connect(deterministic=build(EngineOptions, given).deterministic)
     seed = build(CollectOptions, given).seed
     on_the_task = _only(given, names_of(*_ON_THE_TASK) - {"model"})
-    collecting = _without(on_the_task, {"eval_data", "eval_set"})
+    collecting = without(on_the_task, {"eval_data", "eval_set"})
     collecting |= _only(given, names_of(*_COLLECTING))
     env, _ = setup.Setup(on_the_task).training(seed)
 
@@ -65,17 +66,13 @@ def run(arguments: Sequence[str]) -> dict[str, Any]:
 
 def _for_fitting(on_the_task: Values, has_own_prompt: bool) -> Values:
     """A fit needs no environment. It gets one where it can, so that its run knows the task."""
-    settings = _without(on_the_task, names_of(DataOptions, ColumnOptions))
+    settings = without(on_the_task, names_of(DataOptions, ColumnOptions))
     has_pages = settings.get("corpus") or settings.get("retriever_url")
     if has_own_prompt and (settings.get("env") != "search" or has_pages):
         return settings
     shapes_the_tokens = {"chat_template_args", *names_of(setup.Limits)}
-    return _without(settings, names_of(*setup.GROUPS) - shapes_the_tokens)
+    return without(settings, names_of(*setup.GROUPS) - shapes_the_tokens)
 
 
 def _only(values: Values, names: Collection[str]) -> Values:
     return {name: value for name, value in values.items() if name in names}
-
-
-def _without(values: Values, names: Collection[str]) -> Values:
-    return {name: value for name, value in values.items() if name not in names}

@@ -44,8 +44,7 @@ class Role:
             raise wrong_type("instruction", "text", self.instruction)
         if not isinstance(self.tools, list | tuple):
             raise UsageError("A role's tools must be a list.")
-        if not isinstance(self.policy, str) or not re.fullmatch("[a-z0-9_]+", self.policy):
-            raise UsageError(f"A policy cannot be called {self.policy!r}: use a-z, 0-9 and _.")
+        check_policy_name(self.policy)
         speakers = [self.policy != POLICY, self.model is not None, self.script is not None]
         if speakers.count(True) > 1:
             raise UsageError("A role has only one of a policy, a model and a script.")
@@ -58,6 +57,11 @@ class Role:
     @functools.cached_property
     def _tools(self) -> list[Tool]:
         return [as_tool(function) for function in self.tools]
+
+
+def check_policy_name(name: Any) -> None:
+    if not isinstance(name, str) or not re.fullmatch("[a-z0-9_]+", name):
+        raise UsageError(f"A policy cannot be called {name!r}: use a-z, 0-9 and _.")
 
 
 def as_roles(given: Any) -> dict[str, Role]:

@@ -11,7 +11,6 @@ import dataclasses
 import logging
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.base.options import Options, Values, build, names_of, option, refuse_unknown
 from agentrl_jax.base.progress import shown_by_default
 from agentrl_jax.envs.recorded import recordable
-from agentrl_jax.envs.roles import POLICY
+from agentrl_jax.envs.roles import POLICY, check_policy_name
 from agentrl_jax.runs import work
 from agentrl_jax.runs.folder import write_lines
 from agentrl_jax.runs.storage import locate, locked, refuse_wildcards
@@ -215,8 +214,7 @@ def _names_by_policy(models: Mapping[Any, Any]) -> dict[str, str]:
     if not models:
         raise wrong_type("model", "a name, or a dictionary of names", models)
     for policy in models:
-        if not isinstance(policy, str) or not re.fullmatch("[a-z0-9_]+", policy):
-            raise UsageError(f"A policy cannot be called {policy!r}: use a-z, 0-9 and _.")
+        check_policy_name(policy)
     return {policy: absolute(path_text(name, "model")) for policy, name in models.items()}
 
 
