@@ -9,7 +9,7 @@ import pytest
 from agentrl_jax.data.documents import Document, read_documents
 from agentrl_jax.envs import Task, matching
 from agentrl_jax.envs.builtin import math, math_verifier
-from agentrl_jax.envs.reward import has_format, score_response
+from agentrl_jax.envs.reward import format_flaw, score_response
 from agentrl_jax.retrieval import sparse
 from agentrl_jax.text.answer_formats import ANSWER_FORMATS
 from agentrl_jax.tools import bm25
@@ -189,7 +189,7 @@ def test_no_text_makes_reading_or_matching_an_answer_fail():
     texts += [(first + second) * 10_000 for first, second in pairs]
     texts += [first + second * 100_000 for first, second in pairs]
     for text in texts:
-        assert has_format(text) in (True, False)
+        assert format_flaw(text) != ""
         for form in ANSWER_FORMATS.values():
             answer = form.read(text)
             assert answer is None or answer in text

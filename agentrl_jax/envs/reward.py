@@ -39,12 +39,12 @@ def score_response(
       response: everything after the prompt.
       answer: as read from it, if there is one.
       gold: the accepted answers.
-      check_format: whether the response must also pass `has_format`.
+      check_format: whether the response must also be free of a `format_flaw`.
       tools: the tags of calls.
     """
     if answer is None:
         return Score(-1.0, well_formed=False, flaw="it has no answer in the answer format")
-    flaw = _format_flaw(response, tools) if check_format else None
+    flaw = format_flaw(response, tools) if check_format else None
     if flaw:
         return Score(-1.0, well_formed=False, flaw=flaw)
     guess = normalize(answer)
@@ -54,12 +54,8 @@ def score_response(
     return Score(reward=em, em=em, f1=f1, answer=answer)
 
 
-def has_format(response: str, tools: Sequence[str] = _PAPER_TOOLS) -> bool:
-    """Whether it has paired think tags, one boxed answer, and a result after every call."""
-    return _format_flaw(response, tools) is None
-
-
-def _format_flaw(response: str, tools: Sequence[str]) -> str | None:
+def format_flaw(response: str, tools: Sequence[str] = _PAPER_TOOLS) -> str | None:
+    """None, if it has paired think tags, one boxed answer, and a result after every call."""
     if not 0 < response.count("<think>") == response.count("</think>"):
         return "it has no <think> tags, or they are unpaired"
     if not response.count("<answer>") == response.count("</answer>") == 1:

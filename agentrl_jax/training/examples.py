@@ -1,7 +1,9 @@
 """Examples in tokens, as the trees and batches that a learner takes."""
 
 import collections
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from agentrl_jax.agents.demonstrations import Span
 from agentrl_jax.data.tasks import Task
@@ -10,6 +12,7 @@ from agentrl_jax.tree.tree import Node, Tree
 from agentrl_jax.tree.turns import NO_CONTEXT, NO_PARENT, ROOT
 
 TOO_LONG_HINT = "Raise `max_turns`, `max_prompt_tokens` or `max_response_tokens`."
+_REPORTED = ("loss", "grad_norm", "skipped_updates", "packed_tokens")
 
 
 def chain(spans: Sequence[Span]) -> Tree:
@@ -30,3 +33,11 @@ def batch_of(trees: Sequence[Tree], response_limit: int, temperature: float = 1.
     """A batch of trees that were not sampled."""
     rollouts = tuple(Rollout(Task("", ()), tree, {}, {}) for tree in trees)
     return Batch(rollouts, {}, collections.Counter(), temperature, response_limit)
+
+
+def step_metrics(updated: Mapping[str, Any], *, overlong: int, began: float) -> dict[str, Any]:
+    """Those of a supervised step, from its update's. It began at this `time.perf_counter`."""
+    metrics = {name: updated[name] for name in _REPORTED}
+    metrics["overlong_examples"] = overlong
+    metrics["packed_tokens_per_s"] = updated["packed_tokens"] / (time.perf_counter() - began)
+    return metrics

@@ -118,7 +118,8 @@ class Loop:
         profiled = min(self._progress.step + 3, options.steps) if options.profile else None
         while not self._is_done():
             step = self._progress.step + 1
-            with activity(f"step {step} of {options.steps}"):
+            of_all = "" if self._token_budget else f" of {options.steps}"
+            with activity(f"step {step}{of_all}"):
                 record = self._step(step, profile=step == profiled)
             self._stuck_steps = self._stuck_steps + 1 if divergence.is_stuck(record) else 0
             if self._stuck_steps == divergence.MOST_STUCK_STEPS:

@@ -29,12 +29,11 @@ from agentrl_jax.learner.state import TrainState
 from agentrl_jax.models.decoder import Params
 from agentrl_jax.training.checkpoints import Progress
 from agentrl_jax.training.conversations import Renderer
-from agentrl_jax.training.examples import TOO_LONG_HINT, batch_of, chain
+from agentrl_jax.training.examples import TOO_LONG_HINT, batch_of, chain, step_metrics
 from agentrl_jax.training.loop import StepResult
 from agentrl_jax.training.options import ObjectiveOptions
 
 Row = Sequence[Span]
-_REPORTED = ("loss", "grad_norm", "skipped_updates", "packed_tokens")
 _dpo_and_slopes = jax.jit(jax.value_and_grad(estimators.dpo_loss, argnums=(0, 1)))
 _kto_and_slopes = jax.jit(jax.value_and_grad(estimators.kto_loss))
 
@@ -224,9 +223,9 @@ class Offline:
         told: dict[str, Any] = {"value": verdict.metrics["loss"]} if verdict.metrics else {}
         state, updated = self.learner.update(state, minibatches[0], **optimizer_args, **told)
 
-        metrics = optimizer_args | {name: updated[name] for name in _REPORTED} | verdict.metrics
-        metrics["overlong_examples"] = position - progress.position - size
-        metrics["packed_tokens_per_s"] = updated["packed_tokens"] / (time.perf_counter() - began)
+        overlong = position - progress.position - size
+        measured = step_metrics(updated, overlong=overlong, began=began)
+        metrics = optimizer_args | measured | verdict.metrics
         return StepResult(state, Progress(step, position), metrics, [])
 
     def observe(self, progress: Progress, scores: Mapping[str, Any]) -> Progress:

@@ -32,7 +32,7 @@ from agentrl_jax.training.conversations import (
     read_examples,
     settings_with_conversations,
 )
-from agentrl_jax.training.examples import TOO_LONG_HINT, batch_of, chain
+from agentrl_jax.training.examples import TOO_LONG_HINT, batch_of, chain, step_metrics
 from agentrl_jax.training.launch import Launch
 from agentrl_jax.training.loop import Evaluator, Loop, StepResult, Trainer
 from agentrl_jax.training.options import ObjectiveOptions, SftOptions
@@ -42,7 +42,6 @@ from agentrl_jax.tree.tree import Tree
 Examples = Callable[[int], Sequence[Span] | None]  # By position. None, if it is too long.
 _Assembled = tuple[Trainer, Callable[[], Evaluator]]  # And what makes its validation.
 _OBJECTIVE = Objective((Likelihood(),), "token-mean")
-_REPORTED = ("loss", "grad_norm", "skipped_updates", "packed_tokens")
 _TREES_AT_ONCE = 256  # Of a validation, whose outputs stay on the devices until all are there.
 
 
@@ -157,9 +156,8 @@ class Supervise:
             raise UsageError(f"No example of step {step} has an assistant's turn to train on.")
         optimizer_args = self.optimizer_args(step)
         state, updated = self.learner.update(state, minibatches[0], **optimizer_args)
-        metrics = optimizer_args | {name: updated[name] for name in _REPORTED}
-        metrics["overlong_examples"] = position - progress.position - len(examples)
-        metrics["packed_tokens_per_s"] = updated["packed_tokens"] / (time.perf_counter() - began)
+        overlong = position - progress.position - len(examples)
+        metrics = optimizer_args | step_metrics(updated, overlong=overlong, began=began)
         return StepResult(state, Progress(step, position), metrics, [])
 
     def observe(self, progress: Progress, scores: Mapping[str, Any]) -> Progress:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from agentrl_jax import estimators
-from agentrl_jax.envs.reward import has_format, score_response
+from agentrl_jax.envs.reward import format_flaw, score_response
 from agentrl_jax.estimators import groups
 from agentrl_jax.estimators.branching import expansion_scores
 from agentrl_jax.learner import update
@@ -150,7 +150,7 @@ RIGHT_AFTER_ALL = {"nested_braces": "Lima", "gold_normalises_to_nothing": "The T
 
 def test_reward(case):
     given, expected = case["input"], case["expected"]
-    assert has_format(given["response"]) == expected["format_ok"]
+    assert (format_flaw(given["response"]) is None) == expected["format_ok"]
     text = given["response"]
     for mode in ("train", "eval"):
         score = score_response(

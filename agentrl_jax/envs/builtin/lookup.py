@@ -15,8 +15,8 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
+from agentrl_jax.envs.builtin.bounds import check_range
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.tools.tool import tool
@@ -40,10 +40,10 @@ class Difficulty:
     dead_ends: float = 0.0
 
     def __post_init__(self) -> None:
-        _check("max_hops", self.max_hops, low=1, high=12)
-        _check("name_tokens", self.name_tokens, low=1, high=4)
-        _check("distractors", self.distractors, low=0, high=3)
-        _check("dead_ends", self.dead_ends, low=0, high=1, whole=False)
+        check_range("max_hops", self.max_hops, low=1, high=12)
+        check_range("name_tokens", self.name_tokens, low=1, high=4)
+        check_range("distractors", self.distractors, low=0, high=3)
+        check_range("dead_ends", self.dead_ends, low=0, high=1, whole=False)
 
 
 def lookup(
@@ -186,13 +186,6 @@ def demonstrate(task: Task, rng: random.Random) -> Iterator[Move]:
     if habit == "guess":
         answer = rng.choice(_names(task.columns["name_tokens"])[relations[-1]])
     yield Move(thought=f"{followed} {names[0]}", answer=answer)
-
-
-def _check(name: str, value: Any, *, low: int, high: int, whole: bool = True) -> None:
-    kinds = (int,) if whole else (int, float)
-    if type(value) not in kinds or not low <= value <= high:
-        kind = "a whole number" if whole else "a number"
-        raise UsageError(f"`env_args`: {name} must be {kind} from {low} to {high}.")
 
 
 def _query(turn: str) -> str:

@@ -18,7 +18,8 @@ from typing import Any
 from agentrl_jax.base.errors import ToolError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs import matching
-from agentrl_jax.envs.builtin.synthesis import Candidate, Synthesis, check_whole
+from agentrl_jax.envs.builtin.bounds import check_range
+from agentrl_jax.envs.builtin.synthesis import Candidate, Synthesis
 from agentrl_jax.envs.builtin.wiki import Entity, Wiki
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import End, Episode
@@ -42,11 +43,11 @@ def searchgym(
       results: the abstracts that a search shows.
       wikis: how many there are for training, and how many more for evaluation.
     """
-    check_whole("entities", entities, low=30, high=100_000)
-    check_whole("max_hops", max_hops, low=1, high=12)
-    check_whole("min_hops", min_hops, low=1, high=max_hops)
-    check_whole("results", results, low=1, high=20)
-    check_whole("wikis", wikis, low=1, high=256)
+    check_range("entities", entities, low=30, high=100_000)
+    check_range("max_hops", max_hops, low=1, high=12)
+    check_range("min_hops", min_hops, low=1, high=max_hops)
+    check_range("results", results, low=1, high=20)
+    check_range("wikis", wikis, low=1, high=256)
     gym = _Gym(entities, range(min_hops, max_hops + 1), results, wikis)
     return Environment(
         tools=[gym.search, gym.open],

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from agentrl_jax.base.errors import Halt, ToolError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.builtin import sql_tasks
-from agentrl_jax.envs.builtin.synthesis import Synthesis, check_whole
+from agentrl_jax.envs.builtin.bounds import check_range
+from agentrl_jax.envs.builtin.synthesis import Synthesis
 from agentrl_jax.envs.environment import Environment, Move
 from agentrl_jax.envs.episode import Episode
 from agentrl_jax.tools import sqlite
@@ -26,8 +27,8 @@ def sql(rows: int = 8, themes: int = len(sql_tasks.THEMES)) -> Environment:
       rows: in each of the two tables.
       themes: how many schemas there are.
     """
-    check_whole("rows", rows, low=4, high=90)
-    check_whole("themes", themes, low=1, high=len(sql_tasks.THEMES))
+    check_range("rows", rows, low=4, high=90)
+    check_range("themes", themes, low=1, high=len(sql_tasks.THEMES))
     return Environment(
         tools=[query],
         reward=reward,

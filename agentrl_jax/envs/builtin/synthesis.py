@@ -4,7 +4,7 @@ import dataclasses
 import random
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from agentrl_jax.base.errors import UsageError
 from agentrl_jax.data.tasks import Task
@@ -73,8 +73,3 @@ class Synthesis:
             f"{_MOST_DRAWS} draws gave no new task that could be verified, after {len(taken)} "
             "others. Make the environment larger in its `env_args`, or lower `limit`."
         )
-
-
-def check_whole(name: str, value: Any, *, low: int, high: int) -> None:
-    if type(value) is not int or not low <= value <= high:
-        raise UsageError(f"`env_args`: {name} must be a whole number from {low} to {high}.")

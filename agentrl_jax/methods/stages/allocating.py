@@ -9,7 +9,7 @@ import numpy as np
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.estimators import allocation
 from agentrl_jax.methods.predictors import Predictor
-from agentrl_jax.methods.stages.named import NamedStage, need_chains, need_repeatable, positive
+from agentrl_jax.methods.stages.named import NamedStage, need_repeatable, positive
 from agentrl_jax.methods.stages.stage import Context, Grow, Situation, lacking
 from agentrl_jax.rollout.batch import Batch
 from agentrl_jax.rollout.grafting import grafted
@@ -43,7 +43,7 @@ class Allocate(NamedStage):
     predictor_updates: int = positive(50)
 
     def adapt_growth(self, growth: Growth) -> Growth:
-        need_chains(growth, self)
+        growth = super().adapt_growth(growth)
         return dataclasses.replace(growth, budget=max(growth.chains, self.most_paths))
 
     def check(self, situation: Situation) -> None:

@@ -12,10 +12,9 @@ from agentrl_jax.base.errors import UsageError
 from agentrl_jax.envs.environment import leaves_of
 from agentrl_jax.envs.roles import POLICY
 from agentrl_jax.learner.objective import CriticError, Objective
-from agentrl_jax.methods.stages.named import NamedStage, need_chains, positive
+from agentrl_jax.methods.stages.named import NamedStage, positive
 from agentrl_jax.methods.stages.stage import Context, Grow, Situation, lacking
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout
-from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.tree.tree import Tree
 
 _MEMORY = 0.7  # The share of the depth's estimate that a probe leaves as it was.
@@ -27,10 +26,6 @@ _LEAST_TURNS, _MOST_TURNS = 2, 50
 @dataclasses.dataclass(frozen=True)
 class _AfterTeacher(NamedStage):
     teacher: Any
-
-    def adapt_growth(self, growth: Growth) -> Growth:
-        need_chains(growth, self)
-        return growth
 
     def check(self, situation: Situation) -> None:
         if not self.teacher:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agentrl_jax.estimators.weighted_losses import future_values
-from agentrl_jax.methods.stages.named import NamedStage, need_chains, need_repeatable, positive
+from agentrl_jax.methods.stages.named import NamedStage, need_repeatable, positive
 from agentrl_jax.methods.stages.stage import Context, Situation
 from agentrl_jax.rollout.batch import ADVANTAGE, Batch, Rollout
 from agentrl_jax.rollout.growth import Growth
@@ -38,7 +38,7 @@ class TokenForks(NamedStage):
     branches: int
 
     def adapt_growth(self, growth: Growth) -> Growth:
-        need_chains(growth, self)
+        growth = super().adapt_growth(growth)
         return dataclasses.replace(growth, budget=max(growth.chains, self.branches))
 
     def check(self, situation: Situation) -> None:

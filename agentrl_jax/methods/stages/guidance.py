@@ -11,10 +11,9 @@ from agentrl_jax.base.copies import detached
 from agentrl_jax.base.errors import Halt, UsageError, blamed
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.methods.experts import Expert
-from agentrl_jax.methods.stages.named import NamedStage, need_chains, need_own_prompt, positive
+from agentrl_jax.methods.stages.named import NamedStage, need_own_prompt, positive
 from agentrl_jax.methods.stages.stage import Context, Grow, Situation, lacking
 from agentrl_jax.rollout.batch import Batch, Rollout
-from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.metrics import share
 from agentrl_jax.rollout.starts import GIVEN, Start
 from agentrl_jax.text.chat import Message
@@ -36,10 +35,6 @@ class ExpertStarts(NamedStage):
     comes_first: ClassVar[bool] = True
     chains: int
     advance_at: float = 0.6
-
-    def adapt_growth(self, growth: Growth) -> Growth:
-        need_chains(growth, self)
-        return growth
 
     def check(self, situation: Situation) -> None:
         need_own_prompt(situation)
@@ -85,10 +80,6 @@ class ExpertLabels(NamedStage):
     expert: Any = None
     model: str | None = None
     fade_steps: int = positive(10)
-
-    def adapt_growth(self, growth: Growth) -> Growth:
-        need_chains(growth, self)
-        return growth
 
     def check(self, situation: Situation) -> None:
         need_own_prompt(situation)

@@ -13,10 +13,9 @@ from agentrl_jax.base.errors import Halt, UsageError
 from agentrl_jax.data.tasks import Task
 from agentrl_jax.envs.environment import Environment, is_hosted, refuse_side_effects
 from agentrl_jax.estimators.call_credit import CALL_REWARD, HAS_CALL_REWARD
-from agentrl_jax.methods.stages.named import NamedStage, need_chains
+from agentrl_jax.methods.stages.named import NamedStage
 from agentrl_jax.methods.stages.stage import Context, Grow, Situation, lacking
 from agentrl_jax.rollout.batch import Batch, Rollout
-from agentrl_jax.rollout.growth import Growth
 from agentrl_jax.rollout.starts import Start
 
 Replies = tuple[list[int], ...]  # The tokens of each turn of a path.
@@ -84,10 +83,6 @@ class JointActions(NamedStage):
             raise UsageError("`stage_args`: cross must be true or false.")
         if type(self.stop_above) not in (int, float, type(None)):
             raise UsageError("`stage_args`: stop_above must be a number.")
-
-    def adapt_growth(self, growth: Growth) -> Growth:
-        need_chains(growth, self)
-        return growth
 
     def check(self, situation: Situation) -> None:
         if not is_hosted(situation.env):

@@ -26,6 +26,9 @@ class NamedStage(Stage):
                 raise UsageError(f"`stage_args`: {field.name} must be {kind} of at least {least}.")
 
     def adapt_growth(self, growth: Growth) -> Growth:
+        """Unless a stage says otherwise, it needs trees that are only chains."""
+        if growth.rounds:
+            raise UsageError(f"`stage={self.name}` works on whole chains. Set `rounds=0`.")
         return growth
 
     def adapt_objective(self, objective: Objective) -> Objective:
@@ -34,11 +37,6 @@ class NamedStage(Stage):
 
 def positive(default: int) -> int:
     return dataclasses.field(default=default, metadata={"low": 1})
-
-
-def need_chains(growth: Growth, stage: Stage) -> None:
-    if growth.rounds:
-        raise UsageError(f"`stage={stage.name}` works on whole chains. Set `rounds=0`.")
 
 
 def need_repeatable(situation: Situation) -> None:
