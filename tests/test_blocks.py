@@ -278,7 +278,7 @@ def test_a_method_of_ones_own_is_checked_recorded_and_resumed(warm, tmp_path):
 
 def test_every_preset_builds_and_is_listed_and_documented():
     page = (Path(__file__).parents[1] / "docs/reference/presets.md").read_text()
-    assert agentrl("methods")["methods"] == list(PRESETS) and len(PRESETS) == 44
+    assert agentrl("methods")["methods"] == list(PRESETS) and len(PRESETS) == 45
     for name, flags in PRESETS.items():
         assert method_of(train.FLAGS.defaults | flags) and f"\n| `{name}` |" in page
         assert flags.keys() <= train.FLAGS.defaults.keys()

@@ -8,6 +8,7 @@ from agentrl_jax.estimators import (
     call_credit,
     expansion,
     outcome_credit,
+    pooling,
     signal_credit,
     turn_credit,
     weighted_losses,
@@ -49,6 +50,7 @@ BRANCHINGS = {
     ),
     "every_turn": Block(expansion.every_turn_branching, {"each": "branches"}),
     "failures": Block(expansion.failure_branching, {"each": "branches"}),
+    "doubt": Block(pooling.doubt_branching),
 }
 CREDITS = {
     "tree": Block(
@@ -83,6 +85,7 @@ CREDITS = {
     "imitation": Block(outcome_credit.imitation_credit),
     "role": Block(call_credit.role_credit, reads_call_rewards=True),
     "call": Block(call_credit.call_critic_credit, signals=("critic",), reads_call_rewards=True),
+    "rival": Block(pooling.rival_credit),
     "none": Block(turn_credit.no_credit, signals=("teacher",)),
 }
 LOSSES = {

@@ -79,6 +79,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "magrpo": {"chains": 4, "rounds": 0, "credit": "role", "loss": "plain"}
     | {"aggregation": "seq-mean-token-sum", "stage": "joint_actions"},
     "unitymas": _EIGHT | {"credit": "call"},
+    "pooled": {"branching": "doubt", "credit": "rival"} | _clip(0.2, 0.2),
 }
 
 # The methods that need a loop or a task of their own. Each is experiments/systems/NAME.py.

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -261,11 +261,13 @@ def turns_of(nodes: Mapping[int, Node], slots: int) -> Turns:
     entropy, reward = np.zeros((2, slots), np.float32)
     data: Any = {name: np.zeros(slots, _DTYPES[kind]) for name, kind in NODE_DATA.items()}
     annotations: Any = {}
+    originals = _originals(nodes)
     for i, node in sorted(nodes.items()):
         parent[i] = node.parent
         reward[i] = node.reward
         sampled_count = sum(node.sampled)
         derived = {"tokens": sampled_count, "role": node.role, "version": node.version}
+        derived["original"] = originals[i]
         for name, value in (node.data | derived).items():
             data[name][i] = value
         for name, value in node.annotations.items():
@@ -292,6 +294,17 @@ def stack_turns(trees: Sequence[Turns], count: int) -> Turns:
     no_parents: Any = np.full_like(trees[0].parent, NO_PARENT)
     padding = [dataclasses.replace(filled[0], parent=no_parents)] * (count - len(trees))
     return jax.tree.map(lambda *arrays: np.stack(arrays), *filled, *padding)
+
+
+def _originals(nodes: Mapping[int, Node]) -> dict[int, int]:
+    """For each node, the first that equals it in its tokens, its role and what came before."""
+    originals = {NO_PARENT: NO_PARENT}
+    first_with: dict[Hashable, int] = {}
+    for i, node in sorted(nodes.items()):
+        context = node.parent if node.context is None else node.context
+        before = originals.get(node.parent, node.parent), originals.get(context, context)
+        originals[i] = first_with.setdefault((before, node.role, tuple(node.tokens)), i)
+    return originals
 
 
 def _counted(tokens: Sequence[int]) -> str:

@@ -38,6 +38,8 @@ class Turns:
       annotations: [N] floats by name, from the environment's `annotate`; 0 where one is missing.
       role: [N] int. The number of the role that sampled it; 0 if there is only one.
       version: [N] int. How many steps the weights that sampled it had been trained for.
+      original: [N] int. The first turn that has the same tokens after equal earlier turns. It may
+        be this one. 0 also stands for the turn itself.
 
     In a tree made by hand, any field after `reward` may be left out.
     """
@@ -59,12 +61,14 @@ class Turns:
     annotations: dict[str, Any] = dataclasses.field(default_factory=dict)
     role: Any = None
     version: Any = None
+    original: Any = None
 
 
 # The types of the optional fields.
 NODE_DATA = {
     **dict.fromkeys(("turn_reward", "head_entropy", "signal"), float),
-    **dict.fromkeys(("tokens", "state", "path", "round", "origin", "role", "version"), int),
+    **dict.fromkeys(("tokens", "state", "path", "round", "origin"), int),
+    **dict.fromkeys(("role", "version", "original"), int),
     **dict.fromkeys(("called", "invalid", "ended"), bool),
 }
 

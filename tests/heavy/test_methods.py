@@ -88,6 +88,7 @@ MECHANISMS = {
     "trace": ("gradient", {"steps": 2}, {"stage_args": '{"predictor_rate": 0}'}),
     "magrpo": ("gradient", TEAM, {"stage_args": '{"cross": true}'}),
     "unitymas": ("gradient", TEAM | CRITIC[0], CRITIC[1]),
+    "pooled": ("gradient", {"branches": 2}, {"credit": "tree"}),
 }
 
 
