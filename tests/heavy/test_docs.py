@@ -56,8 +56,8 @@ def workplace(tmp_path_factory):
 
 def test_the_quick_start_improves_its_model_and_exports_both(workplace):
     folder, result = workplace
-    # The README promises 0.84 or more. Another CPU samples other episodes, so we allow the
-    # two standard errors of 512 questions.
+    # The lowest score that we have seen is 0.84. Another CPU samples other episodes, so we allow
+    # the two standard errors of 512 questions.
     assert 0.2 < result["em_before"] < 0.45
     assert result["em_after"] >= 0.84 - 0.033
     for name in ("warm_start", "export"):
